@@ -1,0 +1,1 @@
+"""Scan Iceberg and Delta tables inside Ceph."""

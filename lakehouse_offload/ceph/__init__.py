@@ -1,0 +1,1 @@
+"""Ceph itself: connections, calls to the object class, and throwaway clusters."""

@@ -1,0 +1,42 @@
+"""The errors and the warning that this package raises."""
+
+
+class OffloadError(Exception):
+    """Base of every error that this package raises."""
+
+
+class InvalidInputError(OffloadError, ValueError):
+    """The caller named something that does not exist, or wrote something malformed."""
+
+
+class UnsupportedError(OffloadError):
+    """The table or the request needs a feature that is not implemented, or is past a limit."""
+
+
+class UnreadableError(OffloadError):
+    """A file that the table needs is missing, forbidden or damaged."""
+
+
+class ConflictError(OffloadError):
+    """Another writer changed the table first. Nothing was committed; try again."""
+
+
+class NotOffloadableError(OffloadError):
+    """Storage cannot do this work. A scan falls back to the client unless its mode is `always`."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        """Keep `reason` free of file names: profiles count row groups by it."""
+        super().__init__(reason, remedy)
+        self.reason = reason
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.reason}; {self.remedy}" if self.remedy else self.reason
+
+
+class NotOnCephError(NotOffloadableError):
+    """The data lies outside Ceph, so reading it in the client is expected and not warned about."""
+
+
+class OffloadWarning(UserWarning):
+    """A scan on Ceph gave the right rows, but without the help of the OSDs."""

@@ -1,0 +1,1 @@
+"""Which RADOS object holds a byte range of a data file."""

@@ -1,0 +1,53 @@
+"""The one answer that every placement gives."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from lakehouse_offload.errors import NotOffloadableError
+
+RESTRIPE_REMEDY = "run `lakehouse-offload restripe {table}`"
+COPY_REMEDY = "set offload.pool to a replicated pool and run `lakehouse-offload copy {table}`"
+
+
+@dataclass(frozen=True, slots=True)
+class ObjectName:
+    pool: str
+    namespace: str
+    name: str
+    locator: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """A run of a file's bytes that lies in one RADOS object."""
+
+    file_offset: int
+    length: int
+    object: ObjectName
+    object_offset: int = 0
+
+
+class Placement(Protocol):
+    """Where one file's bytes lie. Scans put the table's name in place of `{table}` in remedies."""
+
+    def locate(self, start: int, end: int) -> Extent:
+        """Return the extent that holds all of [start, end), or raise `NotOffloadableError`."""
+
+
+def spans_objects() -> NotOffloadableError:
+    return NotOffloadableError("the row group spans several objects", RESTRIPE_REMEDY)
+
+
+@dataclass(frozen=True)
+class ListedExtents:
+    """A placement that knows each of its extents, in file order."""
+
+    extents: Sequence[Extent]
+
+    def locate(self, start: int, end: int) -> Extent:
+        index = bisect.bisect_right(self.extents, start, key=lambda extent: extent.file_offset) - 1
+        if index < 0 or end > self.extents[index].file_offset + self.extents[index].length:
+            raise spans_objects()
+        return self.extents[index]

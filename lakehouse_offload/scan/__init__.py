@@ -1,0 +1,1 @@
+"""Format-neutral scanning: from file tasks to Arrow batches."""

@@ -1,0 +1,95 @@
+"""The columns of the schema being read, and how to recognise each one in a data file."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.settings import suggestion
+
+Path = tuple[str, ...]
+"""A top-level column's name, then the names of the struct fields that lead to a value."""
+
+FIELD_ID_KEY = b"PARQUET:field_id"
+MAX_SCHEMA_DEPTH = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """A field at any depth: a struct's children are its fields, a list's its element, and a
+    map's its key and value. List and map children are matched by position.
+
+    A file's field matches by `field_id` where both have one, and else by `stored_names`.
+    """
+
+    field: pa.Field
+    """Name, type, nullability and metadata, as results carry them."""
+    field_id: int | None = None
+    stored_names: tuple[str, ...] = ()
+    default: pa.Scalar | None = None
+    """The value in files that lack the column; null if there is none."""
+    children: tuple["Column", ...] = ()
+
+    @property
+    def name(self) -> str:
+        return str(self.field.name)
+
+    @property
+    def type(self) -> pa.DataType:
+        return self.field.type
+
+    def with_children(self, children: Sequence["Column"]) -> "Column":
+        """Return this nested column with other children, and the type that follows from them."""
+        nested = nested_type(self.type, [child.field for child in children])
+        return replace(self, field=self.field.with_type(nested), children=tuple(children))
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def child_fields(kind: pa.DataType) -> list[pa.Field]:
+    """Return the fields that `Column.children` stands for."""
+    if isinstance(kind, pa.MapType):
+        return [kind.key_field, kind.item_field]
+    if is_list(kind):
+        return [kind.value_field]
+    return list(kind) if isinstance(kind, pa.StructType) else []
+
+
+def nested_type(like: pa.DataType, fields: Sequence[pa.Field]) -> pa.DataType:
+    """Return a type of the same kind as `like` around other child fields."""
+    if isinstance(like, pa.MapType):
+        return pa.map_(*fields)
+    if isinstance(like, pa.LargeListType):
+        return pa.large_list(*fields)
+    if isinstance(like, pa.FixedSizeListType):
+        return pa.list_(fields[0], like.list_size)
+    return pa.list_(*fields) if is_list(like) else pa.struct(fields)
+
+
+def columns_by_name(fields: Iterable[pa.Field]) -> tuple[Column, ...]:
+    """Return columns that files hold under the same names."""
+    return tuple(
+        Column(
+            field, stored_names=(field.name,), children=columns_by_name(child_fields(field.type))
+        )
+        for field in fields
+    )
+
+
+def find_column(columns: Sequence[Column], path: Path) -> Column:
+    """Return the column at `path`."""
+    for name in path:
+        found = next((column for column in columns if column.name == name), None)
+        if found is None:
+            known = suggestion(name, (column.name for column in columns))
+            raise InvalidInputError(f"unknown column {'.'.join(path)!r}{known}")
+        columns = found.children if isinstance(found.type, pa.StructType) else ()
+    assert found is not None
+    return found
+
+
+def schema_of(columns: Iterable[Column]) -> pa.Schema:
+    return pa.schema([column.field for column in columns])

@@ -1,0 +1,73 @@
+"""Where table formats end: a snapshot is a list of file tasks, and nothing after knows more."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import pyarrow as pa
+from pyroaring import BitMap64
+
+from lakehouse_offload.scan.columns import Column, Path
+from lakehouse_offload.scan.predicate import TRUE, Predicate
+from lakehouse_offload.scan.statistics import BoundsLookup, no_bounds
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.files import StoredFile
+
+
+@dataclass(frozen=True)
+class Deletes:
+    """The rows of one file that are no longer part of the table."""
+
+    positions: BitMap64 | None = None
+    survivors: Predicate = TRUE
+    """What a row must satisfy to be live: equality deletes, negated."""
+    columns: tuple[Column, ...] = ()
+    """Columns that `survivors` tests and the schema being read lacks, under unused names."""
+
+
+@dataclass(frozen=True, eq=False)
+class FileTask:
+    """One Parquet file of a snapshot."""
+
+    location: str
+    size_bytes: int
+    """As the table records it, which may be stale: for reports and estimates only."""
+    row_count: int | None
+    """Before deletes. None unless it is known exactly."""
+    bounds: BoundsLookup = no_bounds
+    """Statistics over all rows, deleted ones too, in the types being read."""
+    constants: Mapping[Path, pa.Scalar] = field(default_factory=dict)
+    """Partition values, in their columns' types. They win over what the file holds."""
+    load_deletes: Callable[[], Deletes] | None = None
+    """Called from any thread, and only for a file that was not pruned."""
+
+
+@dataclass(frozen=True)
+class PrunedFiles:
+    """Files that a format ruled out by its own means, such as whole manifests."""
+
+    count: int
+
+
+class Source(Protocol):
+    """One immutable snapshot of a table."""
+
+    @property
+    def name(self) -> str:
+        """What a user would type to name the table on the command line."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def columns(self) -> Sequence[Column]:
+        """The whole schema being read."""
+
+    def plan(self, predicate: Predicate) -> Iterable[FileTask | PrunedFiles]:
+        """Yield, in the host library's order, every file that may hold a matching row.
+
+        The scan prunes by each task's `bounds` and `constants`, so a source need not.
+        """
+
+    def open(self, location: str) -> StoredFile:
+        """Open a data file with the caller's own credentials."""

@@ -1,0 +1,77 @@
+"""The `offload.*` properties, checked once and then passed around as one value."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+from lakehouse_offload.errors import InvalidInputError
+
+Mode = Literal["auto", "always", "never"]
+
+_ATTRIBUTES = {
+    "offload.mode": "mode",
+    "offload.pool": "pool",
+    "offload.window": "window",
+    "offload.timeout": "timeout_seconds",
+    "offload.ceph.conf": "ceph_conf",
+    "offload.ceph.user": "ceph_user",
+    "offload.ceph.keyring": "ceph_keyring",
+}
+_NUMBER_LIMITS = {"offload.window": 256, "offload.timeout": 3600}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to reach Ceph and when to use it. Holds paths and names, never a secret."""
+
+    mode: Mode = "auto"
+    pool: str | None = None
+    window: int = 8
+    timeout_seconds: int = 10
+    ceph_conf: str | None = None
+    ceph_user: str | None = None
+    ceph_keyring: str | None = None
+
+    def updated(self, properties: Mapping[str, Any] | None) -> "Settings":
+        """Return these settings with `offload.*` properties applied; other keys are not ours."""
+        changes: dict[str, Any] = {}
+        for key, value in (properties or {}).items():
+            name = str(key).strip().lower()
+            if name in _ATTRIBUTES:
+                changes[_ATTRIBUTES[name]] = _parse(name, str(value).strip())
+            elif name.startswith("offload") or _closest(name, _ATTRIBUTES, cutoff=0.85):
+                raise InvalidInputError(f"unknown property {key!r}{suggestion(name, _ATTRIBUTES)}")
+        return replace(self, **changes)
+
+    def to_properties(self) -> dict[str, str]:
+        """Return the properties that give these settings."""
+        values = {key: getattr(self, attribute) for key, attribute in _ATTRIBUTES.items()}
+        return {key: str(value) for key, value in values.items() if value is not None}
+
+
+def suggestion(given: str, known: Iterable[str]) -> str:
+    """Return the end of an error message about a name that is not among `known`."""
+    names = list(known)
+    if closest := _closest(given, names, cutoff=0.6):
+        return f"; did you mean {closest!r}?"
+    listed = ", ".join(repr(name) for name in names[:20])
+    return f"; known: {listed}{', ...' if len(names) > 20 else ''}" if names else ""
+
+
+def _closest(given: str, known: Iterable[str], cutoff: float) -> str | None:
+    by_lower_case = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(given.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def _parse(key: str, text: str) -> str | int | None:
+    if key == "offload.mode":
+        if text.lower() not in get_args(Mode):
+            raise InvalidInputError(f"{key} is {text!r}; use 'auto', 'always' or 'never'")
+        return text.lower()
+    if limit := _NUMBER_LIMITS.get(key):
+        if not (text.isdecimal() and 1 <= int(text) <= limit):
+            raise InvalidInputError(f"{key} is {text!r}; use a whole number from 1 to {limit}")
+        return int(text)
+    return text or None
