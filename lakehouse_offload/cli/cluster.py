@@ -1,0 +1,53 @@
+"""`lakehouse-offload cluster`: start and stop a throwaway Ceph cluster."""
+
+import signal
+from pathlib import Path
+
+import click
+
+from lakehouse_offload.ceph.cluster import MAX_OSDS, Cluster
+from lakehouse_offload.ceph.cluster_setup import BUCKET
+
+_directory = click.argument(
+    "directory", metavar="DIR", type=click.Path(file_okay=False, path_type=Path)
+)
+
+
+@click.group()
+def cluster() -> None:
+    """Start or stop a throwaway Ceph cluster on this machine."""
+
+
+@cluster.command()
+@_directory
+@click.option(
+    "--osds", type=click.IntRange(1, MAX_OSDS), default=3, show_default=True, help="OSDs to start."
+)
+@click.option("--s3", is_flag=True, help=f"Also start the S3 gateway, with the bucket `{BUCKET}`.")
+def up(directory: Path, osds: int, s3: bool) -> None:
+    """Start an empty cluster in DIR, on loopback, with the object class loaded.
+
+    CephFS is mounted at DIR/cephfs; without FUSE, the S3 gateway is started in its place.
+    DIR/properties.json holds the properties that reach the cluster.
+    """
+    # A half-started cluster is then cleaned up as it is after Ctrl-C.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        started = Cluster.start(directory, osds=osds, s3=s3)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    click.echo(f"The cluster is ready, with {osds} OSD{'s' if osds > 1 else ''}.")
+    click.echo(f"CephFS:      {started.cephfs or 'not mounted, because FUSE is not available'}")
+    if endpoint := started.properties.get("s3.endpoint"):
+        click.echo(f"S3:          s3://{BUCKET} at {endpoint}")
+    click.echo(f"Properties:  {started.directory / 'properties.json'}")
+
+
+@cluster.command()
+@_directory
+def down(directory: Path) -> None:
+    """Stop the cluster in DIR and discard the data in it. Its logs stay in DIR/log."""
+    stopping = Cluster(directory)
+    was_running = bool(stopping.processes())
+    stopping.stop()
+    click.echo("The cluster is stopped." if was_running else "The cluster was not running.")

@@ -1,0 +1,94 @@
+"""Fixtures that give tests a real Ceph cluster, and an environment that stays on loopback."""
+
+import os
+import shutil
+import uuid
+from contextlib import ExitStack
+
+import pytest
+
+from lakehouse_offload.ceph.cluster import Cluster, missing_programs
+
+# No test may find the developer's own cloud account, cluster or catalogs.
+for name in [name for name in os.environ if name.startswith(("AWS_", "CEPH_", "PYICEBERG_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    CEPH_CONF=os.devnull,
+    NO_PROXY=",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1", "localhost"])),
+    SPARK_LOCAL_IP="127.0.0.1",
+    DO_NOT_TRACK="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    DAFT_ANALYTICS_ENABLED="0",
+)
+
+
+def unavailable(reason):
+    if os.environ.get("CI", "").lower() in ("true", "1"):
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def ceph_installed():
+    if missing := missing_programs(s3=True):
+        unavailable(f"Ceph is not installed (no {', '.join(missing)}); run `make setup`")
+
+
+@pytest.fixture(scope="session")
+def cluster(ceph_installed, tmp_path_factory):
+    """Three OSDs, CephFS and S3, shared by all tests. Never stop its daemons."""
+    if running := os.environ.get("LAKEHOUSE_OFFLOAD_TEST_CLUSTER"):
+        yield Cluster(running)
+    else:
+        with Cluster.start(tmp_path_factory.mktemp("cluster"), s3=True) as started:
+            yield started
+
+
+@pytest.fixture
+def start_cluster(ceph_installed, tmp_path_factory):
+    """Start a cluster that the test may damage; takes the options of `Cluster.start`."""
+    with ExitStack() as clusters:
+        yield lambda **options: clusters.enter_context(
+            Cluster.start(tmp_path_factory.mktemp("cluster"), **options)
+        )
+
+
+@pytest.fixture(scope="session")
+def cephfs_root(cluster):
+    return cluster.cephfs or unavailable("CephFS cannot be mounted here: FUSE is not available")
+
+
+@pytest.fixture
+def cephfs_dir(cephfs_root):
+    """An empty folder on CephFS."""
+    folder = cephfs_root / uuid.uuid4().hex[:12]
+    folder.mkdir()
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def s3_prefix(cluster):
+    """An unused prefix behind the gateway, without a trailing slash."""
+    return f"s3://lake/{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture(params=["cephfs", "s3"])
+def ceph_location(request):
+    """An empty location as text, once on CephFS and once behind the gateway."""
+    return str(request.getfixturevalue("cephfs_dir" if request.param == "cephfs" else "s3_prefix"))
+
+
+@pytest.fixture
+def ceph_properties(cluster):
+    """The `offload.*` and `s3.*` properties of the shared cluster."""
+    return cluster.properties
+
+
+@pytest.fixture
+def storage_options(cluster):
+    """deltalake's options for the shared cluster's gateway."""
+    return cluster.storage_options
