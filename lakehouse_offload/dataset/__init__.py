@@ -1,0 +1,1 @@
+"""Any table as a pyarrow Dataset, for pyarrow itself, DuckDB and Polars."""

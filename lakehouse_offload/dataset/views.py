@@ -1,0 +1,41 @@
+"""A source narrowed to some of its files, or opened through another filesystem."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from lakehouse_offload.scan.columns import Column
+from lakehouse_offload.scan.predicate import Predicate
+from lakehouse_offload.scan.source import FileTask, PrunedFiles, Source
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.files import StoredFile
+
+
+@dataclass(frozen=True)
+class SourceView:
+    """A `Source` that is `base` in all that is left as None."""
+
+    base: Source
+    tasks: Sequence[FileTask] | None = None
+    excluded: Collection[str] = ()
+    """Locations of files to leave out."""
+    opener: Callable[[str], StoredFile] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.base.name
+
+    @property
+    def settings(self) -> Settings:
+        return self.base.settings
+
+    @property
+    def columns(self) -> Sequence[Column]:
+        return self.base.columns
+
+    def plan(self, predicate: Predicate) -> Iterator[FileTask | PrunedFiles]:
+        for task in self.base.plan(predicate) if self.tasks is None else self.tasks:
+            left_out = isinstance(task, FileTask) and task.location in self.excluded
+            yield PrunedFiles(1) if left_out else task
+
+    def open(self, location: str) -> StoredFile:
+        return (self.opener or self.base.open)(location)

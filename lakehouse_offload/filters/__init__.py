@@ -1,0 +1,1 @@
+"""Filters as users write them, translated exactly into the predicates of the kernel."""

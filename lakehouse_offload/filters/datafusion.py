@@ -1,0 +1,119 @@
+"""Has deltalake's DataFusion engine evaluate SQL text over batches that we have read.
+
+The engine reads nothing but Delta tables, so the tested columns pass through a temporary one.
+It holds no statistics: the answer depends on the rows alone.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import deltalake
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lakehouse_offload.errors import InvalidInputError, UnsupportedError
+from lakehouse_offload.filters.split import Batches, Residual
+from lakehouse_offload.scan.columns import child_fields, nested_type
+
+_CHUNK_BYTES = 32 << 20
+_POSITION = "__offload_position"
+_PROTOCOL = {
+    "minReaderVersion": 3,
+    "minWriterVersion": 7,
+    "readerFeatures": ["timestampNtz"],
+    "writerFeatures": ["timestampNtz"],
+}
+_WIDER = {
+    pa.uint8(): pa.int16(),
+    pa.uint16(): pa.int32(),
+    pa.uint32(): pa.int64(),
+    pa.uint64(): pa.decimal128(20, 0),
+    pa.float16(): pa.float32(),
+}
+
+
+def datafusion_residual(condition: str, tested: pa.Schema) -> Residual:
+    """Return the residual for a condition on the `tested` columns, or say what is wrong with it."""
+    schema = pa.schema([_storable(field) for field in tested])
+    _matching_positions(condition, schema.empty_table())
+
+    def apply(batches: Batches) -> Batches:
+        for chunk in _chunks(batches):
+            try:
+                rows = chunk.select(tested.names).cast(schema) if tested.names else chunk.select([])
+            except pa.ArrowException as error:
+                raise UnsupportedError(f"cannot evaluate {_brief(condition)}: {error}") from error
+            yield from chunk.take(_matching_positions(condition, rows)).to_batches()
+
+    return Residual(condition, tuple(tested.names), apply)
+
+
+def _matching_positions(condition: str, rows: pa.Table) -> pa.ChunkedArray:
+    fields = [*rows.schema, pa.field(_POSITION, pa.int64())]
+    rows = pa.table([*rows.columns, pa.arange(0, len(rows))], schema=pa.schema(fields))
+    with tempfile.TemporaryDirectory(prefix="lakehouse-offload-") as folder:
+        try:
+            _write_table(Path(folder), rows)
+            # Without the parentheses, the engine ignores whatever follows a whole condition.
+            found = deltalake.DeltaTable(folder).scan([_POSITION], f"({condition}\n)")
+            return pa.table(found).sort_by(_POSITION)[_POSITION]
+        except OSError:
+            raise
+        except Exception as error:  # The engine has no narrower base class.
+            raise InvalidInputError(f"cannot evaluate {_brief(condition)}: {error}") from error
+
+
+def _write_table(folder: Path, rows: pa.Table) -> None:
+    data = folder / "rows.parquet"
+    pq.write_table(rows, data, compression="none", use_dictionary=False, write_statistics=False)
+    metadata = {
+        "id": "filter",
+        "format": {"provider": "parquet", "options": {}},
+        "schemaString": deltalake.Schema.from_arrow(rows.schema).to_json(),
+        "partitionColumns": [],
+        "configuration": {},
+    }
+    add = {
+        "path": data.name,
+        "size": data.stat().st_size,
+        "partitionValues": {},
+        "modificationTime": 0,
+        "dataChange": True,
+    }
+    actions = [{"protocol": _PROTOCOL}, {"metaData": metadata}, {"add": add}]
+    (folder / "_delta_log").mkdir()
+    (folder / "_delta_log" / f"{0:020}.json").write_text("\n".join(map(json.dumps, actions)))
+
+
+def _storable(field: pa.Field) -> pa.Field:
+    """Return the field without metadata, in a type that Delta has."""
+    kind = field.type
+    if children := child_fields(kind):
+        kind = nested_type(kind, [_storable(child) for child in children])
+    elif pa.types.is_timestamp(kind):
+        kind = pa.timestamp("us", kind.tz and "UTC")
+    elif isinstance(kind, pa.BaseExtensionType | pa.FixedSizeBinaryType):
+        kind = kind if pa.types.is_decimal(kind) else pa.binary()
+    else:
+        kind = _WIDER.get(kind, kind)
+    return pa.field(field.name, kind, field.nullable)
+
+
+def _chunks(batches: Batches) -> Iterator[pa.Table]:
+    """Gather batches, since each call of the engine has a fixed cost."""
+    gathered: list[pa.RecordBatch] = []
+    size = 0
+    for batch in batches:
+        gathered.append(batch)
+        size += batch.get_total_buffer_size() + 8 * len(batch)
+        if size >= _CHUNK_BYTES:
+            yield pa.Table.from_batches(gathered)
+            gathered, size = [], 0
+    if gathered:
+        yield pa.Table.from_batches(gathered)
+
+
+def _brief(condition: str) -> str:
+    return f"the filter {condition[:200]!r}{'...' if len(condition) > 200 else ''}"

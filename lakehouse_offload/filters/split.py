@@ -1,0 +1,93 @@
+"""A filter in two parts, one for storage and one for the client, and the scan that applies both."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from lakehouse_offload.scan.columns import Column, schema_of
+from lakehouse_offload.scan.executor import Scan
+from lakehouse_offload.scan.predicate import TRUE, Predicate
+from lakehouse_offload.scan.source import Source
+
+Batches = Iterator[pa.RecordBatch]
+
+
+@dataclass(frozen=True)
+class Residual:
+    """What has no exact translation, so that the host library evaluates it on the client."""
+
+    description: str
+    column_names: tuple[str, ...]
+    """The top-level columns that it reads."""
+    apply: Callable[[Batches], Batches]
+    """Keeps the matching rows, in their order, with all their columns."""
+
+
+@dataclass(frozen=True)
+class RowFilter:
+    """A row matches if it passes `predicate`, and then `residual`."""
+
+    predicate: Predicate = TRUE
+    residual: Residual | None = None
+
+
+class FilteredScan:
+    """A `Scan` that also applies a filter's residual."""
+
+    def __init__(
+        self,
+        source: Source,
+        output: Sequence[Column],
+        row_filter: RowFilter,
+        limit: int | None = None,
+    ) -> None:
+        self.schema = schema_of(output)
+        self._source, self._output = source, output
+        self._filter, self._limit = row_filter, limit
+
+    def batches(self) -> Batches:
+        if residual := self._filter.residual:
+            return first_rows(self._refined(residual, self._output), self._limit)
+        return self._scan().batches()
+
+    def reader(self) -> pa.RecordBatchReader:
+        return pa.RecordBatchReader.from_batches(self.schema, self.batches())
+
+    def to_table(self) -> pa.Table:
+        return pa.Table.from_batches(self.batches(), self.schema)
+
+    def count(self) -> int:
+        if residual := self._filter.residual:
+            return sum(map(len, first_rows(self._refined(residual, ()), self._limit)))
+        return self._scan().count()
+
+    def _scan(self) -> Scan:
+        return Scan(self._source, self._output, self._filter.predicate, self._limit)
+
+    def _refined(self, residual: Residual, output: Sequence[Column]) -> Batches:
+        tested = {c.name: c for c in self._source.columns if c.name in residual.column_names}
+        # An output column that was pruned or retyped cannot stand in for the whole one.
+        others = [column for column in output if tested.get(column.name) is not column]
+        read = [*tested.values(), *others]
+        names = [*tested, *(f"\0{number}" for number in range(len(others)))]
+        positions = [read.index(column) for column in output]
+        scanned = Scan(self._source, read, self._filter.predicate).batches()
+        kept = residual.apply(batch.rename_columns(names) if others else batch for batch in scanned)
+        schema = schema_of(output)
+        return (
+            pa.RecordBatch.from_arrays([batch.column(at) for at in positions], schema=schema)
+            if positions
+            else batch.select([])
+            for batch in kept
+        )
+
+
+def first_rows(batches: Batches, limit: int | None) -> Batches:
+    """Yield up to `limit` rows, and ask for no batch beyond them."""
+    if limit is None:
+        yield from batches
+        return
+    while limit > 0 and (batch := next(batches, None)) is not None:
+        yield batch.slice(0, min(limit, len(batch)))
+        limit -= len(batch)

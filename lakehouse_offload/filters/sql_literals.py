@@ -1,0 +1,206 @@
+"""SQL literals, and the values that DataFusion turns them into beside a column."""
+
+import math
+import re
+import struct
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from fractions import Fraction
+from typing import Literal as OneOf
+
+import pyarrow as pa
+from sqlglot import exp
+
+from lakehouse_offload.filters.operands import NANOSECONDS_PER_DAY, tick_nanoseconds
+from lakehouse_offload.filters.sql_tree import TEXT_TYPES
+from lakehouse_offload.scan.values import Literal, is_bytes
+
+_NUMBER = re.compile(r"[+-]?(\d{1,400}\.?\d{0,400}|\.\d{1,400})([eE][+-]?\d{1,3})?", re.ASCII)
+_WHOLE = re.compile(r"[+-]?\d{1,400}", re.ASCII)
+_SPECIAL_FLOAT = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
+_DATE = re.compile(r"(\d{4})-(\d\d?)-(\d\d?)", re.ASCII)
+_TIME = re.compile(r"([01]\d|2[0-3]):([0-5]\d)(?::([0-5]\d)(?:\.(\d{1,9}))?)?", re.ASCII)
+_TIMESTAMP = re.compile(r"([\d-]+)(?:[ T]([\d:.]+) ?(Z|[+-]\d\d(?::?\d\d)?)?)?", re.ASCII)
+_UTC = (None, "UTC", "+00:00")
+_EPOCH = date(1970, 1, 1).toordinal()
+_FLOAT_AS_DECIMAL_SCALE = 15
+_Type = exp.DataType.Type
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """A literal's SQL type and its text. A `real` has a point or an exponent."""
+
+    type: OneOf["whole", "real", "double", "decimal", "text", "hex", "bool", "date", "timestamp"]
+    text: str
+
+
+def coerce_as_datafusion(kind: pa.DataType, nodes: Sequence[exp.Expr]) -> list[Literal] | None:
+    """`SqlRules.coerce` for DataFusion, which reads `0.1` as a double."""
+    return _coerce(kind, nodes, exact_reals=False)
+
+
+def coerce_exactly(kind: pa.DataType, nodes: Sequence[exp.Expr]) -> list[Literal] | None:
+    """The same, except that `0.1` is one tenth beside a decimal or an integer."""
+    return _coerce(kind, nodes, exact_reals=True)
+
+
+def read_constant(node: exp.Expr) -> Constant | None:
+    node = node.unnest()
+    if isinstance(node, exp.Literal):
+        if node.is_string:
+            return Constant("text", node.this)
+        if _WHOLE.fullmatch(node.this):
+            return Constant("whole", node.this)
+        return Constant("real", node.this) if _NUMBER.fullmatch(node.this) else None
+    if isinstance(node, exp.Boolean):
+        return Constant("bool", str(int(node.this)))
+    if isinstance(node, exp.HexString):
+        return Constant("hex", node.this)
+    if isinstance(node, exp.Neg) and isinstance(node.this, exp.Literal):
+        number = read_constant(node.this)
+        return Constant(number.type, f"-{number.text}") if number and node.this.is_number else None
+    if type(node) is exp.Cast and isinstance(node.this, exp.Literal) and node.this.is_string:
+        return _cast(node.this.name, node.to)
+    return None
+
+
+def _cast(text: str, target: exp.DataType) -> Constant | None:
+    sizes = [int(size.name) for size in target.expressions if size.name.isdecimal()]
+    if target.this == _Type.DECIMAL and len(sizes) == 2 and _NUMBER.fullmatch(text):
+        precision, scale = sizes
+        unscaled = Fraction(text) * 10 ** min(scale, 76)
+        fits = unscaled.denominator == 1 and abs(unscaled) < 10 ** min(precision, 76)
+        return Constant("decimal", text) if fits else None
+    if target.expressions:
+        return None
+    if target.this == _Type.DOUBLE and _float(text) is not None:
+        return Constant("double", text)
+    if target.this == _Type.DATE and _DATE.fullmatch(text):
+        return Constant("date", text)
+    return Constant("timestamp", text) if target.this == _Type.TIMESTAMP else None
+
+
+def _coerce(
+    kind: pa.DataType, nodes: Sequence[exp.Expr], exact_reals: bool
+) -> list[Literal] | None:
+    constants = [constant for node in nodes if (constant := read_constant(node))]
+    if len(constants) < len(nodes):
+        return None
+    # The items of a list share one type, so a single fraction makes doubles of them all.
+    types = {constant.type for constant in constants}
+    if len(types) > 1 and types != {"whole", "real"}:
+        return None
+    as_doubles = "double" in types or (
+        "real" in types and (not exact_reals or pa.types.is_floating(kind))
+    )
+    values = [_value(kind, constant, as_doubles) for constant in constants]
+    known = [value for value in values if value is not None]
+    return known if len(known) == len(values) else None
+
+
+def _value(kind: pa.DataType, constant: Constant, as_double: bool) -> Literal | None:
+    types, text = pa.types, constant.text
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind):
+        if constant.type in ("whole", "real", "double", "decimal", "text"):
+            return _number(kind, constant, as_double)
+    elif types.is_boolean(kind):
+        return int(text) if constant.type == "bool" else None
+    elif types.is_timestamp(kind) or types.is_date(kind):
+        return _moment(kind, constant)
+    elif types.is_time(kind):
+        ticks = _time_of_day(text) if constant.type == "text" else None
+        return None if ticks is None else Fraction(ticks, tick_nanoseconds(kind))
+    elif is_bytes(kind):
+        try:
+            if constant.type == "hex" and kind not in TEXT_TYPES:
+                return bytes.fromhex(text)
+            if constant.type == "text":
+                return uuid.UUID(text).bytes if kind == pa.uuid() else text.encode()
+        except ValueError:
+            return None
+    return None
+
+
+def _number(kind: pa.DataType, constant: Constant, as_double: bool) -> Literal | None:
+    text = constant.text
+    if pa.types.is_floating(kind):
+        number = None if constant.type == "decimal" else _float(text)
+        if number is None or as_double:
+            return number
+        # A whole number or a string takes the column's width. The integer -0 is 0.
+        return _narrowed(kind, number + 0.0 if constant.type == "whole" else number)
+    if as_double:
+        return _from_double(kind, float(text))
+    if pa.types.is_integer(kind) and _WHOLE.fullmatch(text):
+        return int(text)
+    if not _NUMBER.fullmatch(text) or (constant.type == "text" and pa.types.is_integer(kind)):
+        return None
+    units: Fraction = Fraction(text) * Fraction(10) ** getattr(kind, "scale", 0)
+    return _rounded(units) if constant.type == "text" else units
+
+
+def _from_double(kind: pa.DataType, number: float) -> Literal | None:
+    if pa.types.is_integer(kind):
+        # From 2**53 on, several integers become the same double.
+        return number if abs(number) < 2**53 or (kind.bit_width < 64 and number == number) else None
+    scale = max(kind.scale, _FLOAT_AS_DECIMAL_SCALE)
+    if scale > 22 or not abs(number) < 1e15:
+        return None
+    return Fraction(_rounded(Fraction(number * 10.0**scale)), 10 ** (scale - kind.scale))
+
+
+def _rounded(number: Fraction) -> int:
+    """Round half away from zero."""
+    size = math.floor(abs(number) + Fraction(1, 2))
+    return size if number >= 0 else -size
+
+
+def _float(text: str) -> float | None:
+    return float(text) if _NUMBER.fullmatch(text) or _SPECIAL_FLOAT.fullmatch(text) else None
+
+
+def _narrowed(kind: pa.DataType, number: float) -> float | None:
+    code = {16: "e", 32: "f", 64: "d"}[kind.bit_width]
+    try:
+        return float(struct.unpack(code, struct.pack(code, number))[0])
+    except OverflowError:
+        return None
+
+
+def _moment(kind: pa.DataType, constant: Constant) -> Literal | None:
+    parts = _TIMESTAMP.fullmatch(constant.text)
+    if constant.type not in ("text", "date", "timestamp") or not parts:
+        return None
+    day, time, zone = parts.groups()
+    days, nanoseconds = _days(day), _time_of_day(time) if time else 0
+    if days is None or nanoseconds is None:
+        return None
+    if zone is None and getattr(kind, "tz", None) not in _UTC:
+        return None
+    if zone not in (None, "Z"):
+        minutes = int(zone[1:3]) * 60 + int(zone[3:].lstrip(":") or 0)
+        nanoseconds -= minutes * 60 * 10**9 * (-1 if zone[0] == "-" else 1)
+    ticks = Fraction(days * NANOSECONDS_PER_DAY + nanoseconds, tick_nanoseconds(kind))
+    # DataFusion rounds a literal that is finer than the column, except beside a date.
+    exact = ticks.denominator == 1 or (pa.types.is_date(kind) and constant.type == "timestamp")
+    return ticks if exact else None
+
+
+def _days(text: str) -> int | None:
+    parts = _DATE.fullmatch(text)
+    try:
+        return date(*map(int, parts.groups())).toordinal() - _EPOCH if parts else None
+    except ValueError:
+        return None
+
+
+def _time_of_day(text: str) -> int | None:
+    parts = _TIME.fullmatch(text)
+    if not parts:
+        return None
+    hours, minutes, seconds, fraction = parts.groups("0")
+    whole = (int(hours) * 60 + int(minutes)) * 60 + int(seconds)
+    return whole * 10**9 + int(fraction.ljust(9, "0"))

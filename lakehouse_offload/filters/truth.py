@@ -1,0 +1,80 @@
+"""Three-valued conditions, as the predicates that say where they are true and where false."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lakehouse_offload.scan.predicate import (
+    FALSE,
+    TRUE,
+    And,
+    IsNull,
+    Or,
+    Predicate,
+    Test,
+    all_of,
+    any_of,
+    negate,
+)
+
+MAX_NESTING = 24
+"""Conditions that lie under more alternating operators than this are left to the host."""
+
+
+@dataclass(frozen=True)
+class Truth:
+    """A condition is unknown in the rows that neither predicate keeps.
+
+    Unless it is `exact`, each predicate may keep more rows than it should, but never fewer.
+    """
+
+    true: Predicate
+    false: Predicate
+    exact: bool = True
+
+    @staticmethod
+    def of(predicate: Predicate) -> "Truth":
+        return Truth(predicate, negate(predicate))
+
+    @staticmethod
+    def constant(value: bool | None) -> "Truth":
+        return UNKNOWN if value is None else Truth.of(TRUE if value else FALSE)
+
+    def __invert__(self) -> "Truth":
+        return Truth(self.false, self.true, self.exact)
+
+    def is_true(self) -> "Truth":
+        """SQL's IS TRUE, which is never unknown."""
+        return Truth(self.true, _complement(self.true) if self.exact else TRUE, self.exact)
+
+    def is_unknown(self) -> "Truth":
+        return both([~self.is_true(), ~(~self).is_true()])
+
+
+UNKNOWN = Truth(FALSE, FALSE)
+UNTRANSLATED = Truth(TRUE, TRUE, exact=False)
+
+
+def both(terms: Iterable[Truth]) -> Truth:
+    """SQL's AND."""
+    listed = list(terms)
+    return Truth(
+        all_of(term.true for term in listed),
+        any_of(term.false for term in listed),
+        all(term.exact for term in listed),
+    )
+
+
+def either(terms: Iterable[Truth]) -> Truth:
+    """SQL's OR."""
+    return ~both(~term for term in terms)
+
+
+def _complement(predicate: Predicate) -> Predicate:
+    """Return what keeps exactly the rows that `predicate` drops, its unknown ones too."""
+    if isinstance(predicate, And):
+        return any_of(map(_complement, predicate.terms))
+    if isinstance(predicate, Or):
+        return all_of(map(_complement, predicate.terms))
+    if isinstance(predicate, Test) and not isinstance(predicate, IsNull):
+        return any_of([negate(predicate), IsNull(predicate.path)])
+    return negate(predicate)

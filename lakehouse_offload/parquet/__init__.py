@@ -1,0 +1,1 @@
+"""Plain Parquet files and Hive-partitioned folders."""
