@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from lakehouse_offload.ceph.cluster import Cluster, missing_programs
+from tests.gateway import MIB, Gateway, add_unusual_storage
 
 # No test may find the developer's own cloud account, cluster or catalogs.
 for name in [name for name in os.environ if name.startswith(("AWS_", "CEPH_", "PYICEBERG_"))]:
@@ -92,3 +93,32 @@ def ceph_properties(cluster):
 def storage_options(cluster):
     """deltalake's options for the shared cluster's gateway."""
     return cluster.storage_options
+
+
+@pytest.fixture(scope="session")
+def gateway(cluster):
+    """Plain S3 access to the shared cluster."""
+    return Gateway(cluster)
+
+
+@pytest.fixture(scope="session")
+def unusual_gateway(ceph_installed, tmp_path_factory):
+    """The gateway of a second cluster: 2 MiB stripes, 1 MiB heads, and more kinds of storage."""
+    config = {
+        "rgw obj stripe size": str(2 * MIB),
+        "rgw max chunk size": str(MIB),
+        "rgw crypt require ssl": "false",
+        "rgw crypt s3 kms backend": "testing",
+        "rgw crypt s3 kms encryption keys": f"test={'A' * 43}\\=",
+    }
+    folder = tmp_path_factory.mktemp("cluster")
+    with Cluster.start(folder, s3=True, cephfs=False, config=config, with_class=False) as started:
+        yield add_unusual_storage(started)
+
+
+@pytest.fixture(params=["client", "osds"])
+def side(request):
+    """Where a test's scans run: once without Ceph, and once in real OSDs through pool copies."""
+    from tests.sides import Client, Osds
+
+    return Osds(request.getfixturevalue("cluster")) if request.param == "osds" else Client()

@@ -82,7 +82,8 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
         return self.to_reader().__arrow_c_stream__(requested_schema)
 
     def to_table(self) -> pa.Table:
-        return pa.Table.from_batches(self.to_batches(), self._projected_schema)
+        batches = self._batches(self._projection, streaming=False)
+        return pa.Table.from_batches(batches, self._projected_schema)
 
     def head(self, num_rows: int) -> pa.Table:
         batches = self._batches(self._projection, max(num_rows, 0))
@@ -110,7 +111,9 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
             return Scan(self._source, (), self._filter.predicate).count()
         return sum(map(len, self._batches([])))
 
-    def _batches(self, projection: Any, limit: int | None = None) -> Batches:
+    def _batches(
+        self, projection: Any, limit: int | None = None, streaming: bool = True
+    ) -> Batches:
         residual = self._filter.residual
         plain = isinstance(projection, list) and set(projection) <= set(self._schema.names)
         read = self._fields_read(projection, plain)
@@ -119,7 +122,8 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
         scan = Scan(
             self._source, output, self._filter.predicate, None if residual is not None else limit
         )
-        batches = scan.batches()
+        gathered = not streaming and residual is None and plain
+        batches: Batches = iter(scan.to_table().to_batches()) if gathered else scan.batches()
         if scan.schema != read:
             batches = (batch.cast(read) for batch in batches)
         if residual is None and plain:

@@ -55,7 +55,9 @@ class FilteredScan:
         return pa.RecordBatchReader.from_batches(self.schema, self.batches())
 
     def to_table(self) -> pa.Table:
-        return pa.Table.from_batches(self.batches(), self.schema)
+        if self._filter.residual:
+            return pa.Table.from_batches(self.batches(), self.schema)
+        return self._scan().to_table()
 
     def count(self) -> int:
         if residual := self._filter.residual:

@@ -75,6 +75,10 @@ def _conjuncts(found: list[Token]) -> list[list[Token]]:
     for token in found:
         kind = token.token_type
         depth += (kind in _OPENING) - (kind in _CLOSING)
+        if depth < 0 and kind is TokenType.R_PAREN:
+            raise InvalidInputError(
+                f"the parenthesis at character {token.start + 1} of the filter was never opened"
+            )
         if depth < 0 or (depth == 0 and kind is TokenType.OR):
             return [found]
         if depth == 0 and kind is TokenType.AND and not in_between:
