@@ -12,7 +12,8 @@ from tests.gateway import MIB, Gateway, add_unusual_storage
 
 # No test may find the developer's own cloud account, cluster or catalogs.
 for name in [name for name in os.environ if name.startswith(("AWS_", "CEPH_", "PYICEBERG_"))]:
-    del os.environ[name]
+    if name != "AWS_REQUEST_CHECKSUM_CALCULATION":  # set by importing the package
+        del os.environ[name]
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_CONFIG_FILE=os.devnull,

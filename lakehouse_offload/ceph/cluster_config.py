@@ -37,6 +37,7 @@ _OSD = {
     "bluestore block size": str(100 << 30),  # a sparse file
     "osd memory target": str(1 << 30),
     "osd class load list": "*",
+    "osd client watch timeout": "3",  # a restarted gateway waits this long for its old self
 }
 _GATEWAY = {
     "rgw thread pool size": "32",
@@ -76,6 +77,7 @@ def configuration(
             "crash dir": f"{home}/log",
             "osd pool default size": str(replicas),
             **_GLOBAL,
+            **_GATEWAY,  # radosgw-admin must agree with the gateway
         },
         "mon": {
             **daemon,
@@ -96,7 +98,6 @@ def configuration(
             **{key: value for key, value in daemon.items() if key != "public addr"},
             "rgw data": f"{home}/daemons/$name",
             "rgw frontends": f"beast endpoint={address}:{gateway_port}",
-            **_GATEWAY,
         },
     }
     for key, value in overrides.items():

@@ -1,0 +1,162 @@
+"""Where Ceph's S3 gateway keeps the bytes of an S3 object, read from its records in RADOS."""
+
+import threading
+import time
+from dataclasses import dataclass
+
+from cachetools import TLRUCache, TTLCache
+
+from lakehouse_offload.ceph.connection import Connection
+from lakehouse_offload.ceph.objects import ObjectName
+from lakehouse_offload.errors import NotOffloadableError, NotOnCephError
+from lakehouse_offload.placement.extent import COPY_REMEDY, Placement, erasure_coded
+from lakehouse_offload.placement.rgw_buckets import PlacedBucket, find_buckets, unless_missing
+from lakehouse_offload.placement.rgw_encoding import Decoder, Pool, malformed, read_object
+from lakehouse_offload.placement.rgw_manifest import ManifestPlacement, decode_manifest, rados_name
+from lakehouse_offload.storage.files import StoredFile
+from lakehouse_offload.storage.s3_access import split_s3
+
+_DEFAULT_STRIPE_BYTES = 4 << 20
+_SEARCH_PAUSE_FACTOR = 50
+
+_lock = threading.Lock()
+# The same bytes uploaded again keep their ETag but move, so placements also expire.
+_placements: TTLCache[tuple[str, str, str], ManifestPlacement] = TTLCache(
+    maxsize=50_000, ttl=60, getsizeof=lambda placement: 1 + len(placement.manifest.rules)
+)
+_buckets: TTLCache[tuple[str, str], PlacedBucket] = TTLCache(maxsize=1_000, ttl=600)
+# A search that found nothing is not repeated for many times as long as it took: a table that lies
+# elsewhere must not keep the cluster listing its buckets.
+_failed_searches: TLRUCache[tuple[str, str], float] = TLRUCache(
+    maxsize=1_000, ttu=lambda _key, seconds, now: now + _SEARCH_PAUSE_FACTOR * seconds
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Striping:
+    """How a gateway cuts new objects. Each part of a multipart upload starts a stripe."""
+
+    stripe_bytes: int = _DEFAULT_STRIPE_BYTES
+    single_put_keeps_grid: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class _Head:
+    """The RADOS object that carries an S3 object's attributes, and perhaps its first bytes."""
+
+    bucket: PlacedBucket
+    name: ObjectName
+    attributes: dict[str, bytes]
+
+    @property
+    def etag(self) -> str:
+        return self.attributes.get("user.rgw.etag", b"").rstrip(b"\0").decode(errors="replace")
+
+
+def rgw_placement(file: StoredFile, connection: Connection) -> Placement:
+    """Return the placement of the very object that the caller's own S3 credentials opened."""
+    key = (connection.fsid, file.location, file.version or "")
+    with _lock:
+        placement = _placements.get(key)
+    if placement is None:
+        head = _find_head(connection, file.location, file.version or "")
+        _check_stored_as_is(head)
+        placement = _placement(head)
+        if placement.manifest.size != file.size:
+            raise malformed()
+        if placement.manifest.head_bytes:
+            _check_replicated(connection, head.name.pool)
+        if placement.manifest.head_bytes < file.size:
+            _check_replicated(connection, placement.tail_pool.name)
+        with _lock:
+            if _placements.getsizeof(placement) <= _placements.maxsize:
+                _placements[key] = placement
+    return placement
+
+
+def rgw_striping(location: str, etag: str, connection: Connection) -> Striping:
+    """Return the striping of the gateway that wrote the object at `location`."""
+    manifest = _placement(_find_head(connection, location, etag)).manifest
+    if not manifest.rules or not 1 << 16 <= manifest.rules[0].stripe_bytes <= 1 << 27:
+        raise malformed()
+    stripe_bytes = manifest.rules[0].stripe_bytes
+    if manifest.max_head_bytes:
+        return Striping(stripe_bytes, manifest.max_head_bytes % stripe_bytes == 0)
+    return Striping(stripe_bytes, stripe_bytes == _DEFAULT_STRIPE_BYTES)
+
+
+def _find_head(connection: Connection, location: str, etag: str) -> _Head:
+    bucket_name, key = split_s3(location)
+    cache_key, etag = (connection.fsid, bucket_name), etag.strip('"')
+    with _lock:
+        known, may_search = _buckets.get(cache_key), cache_key not in _failed_searches
+    other = _read_head(connection, known, key) if known else None
+    if other and other.etag == etag:
+        return other
+    if may_search:
+        started = time.monotonic()
+        for bucket in find_buckets(connection, bucket_name):
+            head = _read_head(connection, bucket, key)
+            if head and head.etag == etag:
+                with _lock:
+                    _buckets[cache_key] = bucket
+                return head
+            other = other or head
+        with _lock:
+            _failed_searches[cache_key] = time.monotonic() - started
+    if other:
+        raise NotOffloadableError(
+            "the cluster holds another version of the object than S3 gave",
+            "check that the S3 endpoint and offload.ceph.conf name the same cluster",
+        )
+    raise NotOnCephError("the S3 object is not in this Ceph cluster")
+
+
+def _read_head(connection: Connection, bucket: PlacedBucket, key: str) -> _Head | None:
+    """Read the head of a key's current version."""
+    pool, marker = bucket.head_pool(), bucket.bucket.marker
+    name = rados_name(pool, marker, key)
+    attributes = _read_attributes(connection, name)
+    if pointer := attributes.get("user.rgw.olh.info"):
+        fields = Decoder(pointer).record("version pointer", 1, 1)
+        _, version_id = read_object(fields)
+        if fields.flag():  # a delete marker
+            return None
+        name = rados_name(pool, marker, key, version_id)
+        attributes = _read_attributes(connection, name)
+    return _Head(bucket, name, attributes) if attributes.get("user.rgw.etag") else None
+
+
+def _read_attributes(connection: Connection, name: ObjectName) -> dict[str, bytes]:
+    with (
+        unless_missing(Pool(name.pool, name.namespace)),
+        connection.ioctx(name.pool, name.namespace, name.locator) as ioctx,
+    ):
+        try:
+            return {key: value or b"" for key, value in ioctx.get_xattrs(name.name)}
+        except UnicodeDecodeError:  # in the name of a piece of user metadata
+            raise malformed() from None
+    return {}
+
+
+def _placement(head: _Head) -> ManifestPlacement:
+    if "user.rgw.manifest" not in head.attributes:
+        raise NotOffloadableError("the object has no manifest", COPY_REMEDY)
+    manifest = decode_manifest(head.attributes["user.rgw.manifest"])
+    pool = manifest.tail_bucket.fixed_pool or head.bucket.pool(manifest.tail_placement_rule)
+    return ManifestPlacement(manifest, head.name, pool)
+
+
+def _check_stored_as_is(head: _Head) -> None:
+    if head.attributes.get("user.rgw.crypt.mode"):
+        raise NotOffloadableError(
+            "the gateway encrypts the object", f"if unencrypted copies are allowed, {COPY_REMEDY}"
+        )
+    compression = head.attributes.get("user.rgw.compression")
+    if compression and Decoder(compression).record("compression record", 1, 2).text() != "none":
+        raise NotOffloadableError("the gateway compresses the object", COPY_REMEDY)
+
+
+def _check_replicated(connection: Connection, pool: str) -> None:
+    if connection.is_erasure_coded(pool):
+        raise erasure_coded()
