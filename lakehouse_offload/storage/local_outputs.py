@@ -1,0 +1,115 @@
+"""New files on a mounted filesystem, which may be CephFS."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from lakehouse_offload.storage.output_store import (
+    DEFAULT_OBJECT_BYTES,
+    ListedFile,
+    OpenUpload,
+    OutputFile,
+    OutputStore,
+    UnwritableError,
+)
+
+
+class LocalStore(OutputStore):
+    def object_bytes(self, location: str) -> int:
+        # A folder shows a layout only if it has its own; a new file takes the nearest one.
+        path = _path(location).resolve()
+        grids = (_grid(folder, "ceph.dir.layout") for folder in (path, *path.parents))
+        return next(filter(None, grids), DEFAULT_OBJECT_BYTES)
+
+    def create(self, location: str) -> OutputFile:
+        return _LocalOutput(location)
+
+    def delete(self, location: str) -> None:
+        with _failing("delete", location):
+            _path(location).unlink(missing_ok=True)
+
+    def list_files(self, folder: str) -> Iterator[ListedFile]:
+        with _failing("list", folder):
+            try:
+                entries = list(os.scandir(_path(folder)))
+            except FileNotFoundError:
+                return
+            for entry in entries:
+                location = f"{folder.rstrip('/')}/{entry.name}"
+                if entry.is_dir(follow_symlinks=False):
+                    yield from self.list_files(location)
+                elif entry.is_file(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        stat = entry.stat()
+                        yield ListedFile(location, stat.st_size, stat.st_mtime)
+
+    def list_uploads(self, folder: str) -> Iterator[OpenUpload]:
+        return iter(())
+
+    def abort_upload(self, upload: OpenUpload) -> None:
+        """A filesystem has no uploads."""
+
+
+class _LocalOutput(OutputFile):
+    def __init__(self, location: str) -> None:
+        self._path = _path(location)
+        with _failing("write", location):
+            self._changed_folders = _make_folder(self._path.parent)
+            self._file = open(self._path, "xb", buffering=0)  # noqa: SIM115
+        grid = _grid(self._file.fileno(), "ceph.file.layout")
+        super().__init__(location, grid or DEFAULT_OBJECT_BYTES)
+
+    def _write(self, data: memoryview) -> None:
+        with _failing("write", self.location):
+            while data:
+                data = data[self._file.write(data) :]
+
+    def _finish(self) -> None:
+        with _failing("write", self.location):
+            os.fsync(self._file.fileno())
+            self._file.close()
+            for folder in self._changed_folders:
+                descriptor = os.open(folder, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def _abort(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with _failing("delete", self.location):
+            self._path.unlink(missing_ok=True)
+
+
+def _path(location: str) -> Path:
+    return Path(re.sub(r"^file:(//(localhost)?(?=/))?", "", location, flags=re.IGNORECASE))
+
+
+def _make_folder(folder: Path) -> list[Path]:
+    """Make `folder`; return the folders to sync so that a new file in it survives a crash."""
+    changed = [folder]
+    while not changed[-1].exists():
+        changed.append(changed[-1].parent)
+    folder.mkdir(parents=True, exist_ok=True)
+    return changed
+
+
+def _grid(target: Path | int, attribute: str) -> int | None:
+    """Return the length of the runs of a file that a CephFS layout keeps in one object."""
+    try:
+        text = os.getxattr(target, attribute).decode(errors="replace")
+    except OSError:
+        return None
+    layout = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)\b", text)}
+    return layout.get("object_size" if layout.get("stripe_count") == 1 else "stripe_unit")
+
+
+@contextmanager
+def _failing(action: str, location: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnwritableError(f"cannot {action} {location}: {error.strerror or error}") from error

@@ -1,0 +1,218 @@
+"""New files on S3, uploaded in parts that keep the gateway's grid of RADOS objects.
+
+pyarrow's uploads cannot serve: their parts have a fixed size, and each part starts a new object.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from botocore.handlers import validate_bucket_name
+
+from lakehouse_offload.ceph.connection import connect
+from lakehouse_offload.errors import InvalidInputError, NotOffloadableError
+from lakehouse_offload.placement.rgw import Striping, rgw_striping
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.output_store import (
+    ListedFile,
+    OpenUpload,
+    OutputFile,
+    OutputStore,
+    UnwritableError,
+)
+from lakehouse_offload.storage.s3_access import S3Access, split_s3
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+    from mypy_boto3_s3.type_defs import CompletedPartTypeDef
+
+_LEAST_PART_BYTES = 16 << 20
+
+
+class S3Store(OutputStore):
+    def __init__(self, access: S3Access, settings: Settings | None) -> None:
+        self._client = _client(access)
+        self._upload_options = access.upload_options
+        self._settings = settings
+        self._stripings: dict[str, Striping] = {}
+        self._lock = threading.Lock()
+
+    def object_bytes(self, location: str) -> int:
+        return self._striping(location).stripe_bytes
+
+    def create(self, location: str) -> OutputFile:
+        return _S3Output(self, location, self._striping(location))
+
+    def delete(self, location: str) -> None:
+        bucket, key = split_s3(location)
+        with _failing("delete", location):
+            self._client.delete_object(Bucket=bucket, Key=key)
+
+    def list_files(self, folder: str) -> Iterator[ListedFile]:
+        folder = folder.rstrip("/") + "/"
+        bucket, prefix = split_s3(folder)
+        pages = self._client.get_paginator("list_objects_v2")
+        with _failing("list", folder):
+            for page in pages.paginate(Bucket=bucket, Prefix=prefix):
+                for item in page.get("Contents", ()):
+                    if not item["Key"].endswith("/"):
+                        location = folder + item["Key"].removeprefix(prefix)
+                        yield ListedFile(location, item["Size"], item["LastModified"].timestamp())
+
+    def list_uploads(self, folder: str) -> Iterator[OpenUpload]:
+        return self._uploads_starting(folder.rstrip("/") + "/")
+
+    def abort_upload(self, upload: OpenUpload) -> None:
+        bucket, key = split_s3(upload.location)
+        is_gone = self._client.exceptions.NoSuchUpload
+        with _failing("abort the upload of", upload.location), suppress(is_gone):
+            self._client.abort_multipart_upload(Bucket=bucket, Key=key, UploadId=upload.upload_id)
+
+    def _uploads_starting(self, start: str) -> Iterator[OpenUpload]:
+        bucket, prefix = split_s3(start)
+        pages = self._client.get_paginator("list_multipart_uploads")
+        with _failing("list the uploads under", start):
+            for page in pages.paginate(Bucket=bucket, Prefix=prefix):
+                for item in page.get("Uploads", ()):
+                    location = start + item["Key"].removeprefix(prefix)
+                    yield OpenUpload(location, item["UploadId"], item["Initiated"].timestamp())
+
+    def _striping(self, location: str) -> Striping:
+        bucket, key = split_s3(location)
+        with self._lock:
+            if bucket not in self._stripings:
+                self._stripings[bucket] = self._striping_nearby(bucket, key)
+            return self._stripings[bucket]
+
+    def _striping_nearby(self, bucket: str, key: str) -> Striping:
+        """S3 does not tell a gateway's stripe size, but each object that it wrote records it."""
+        if self._settings is None or self._settings.mode == "never":
+            return Striping()
+        with suppress(NotOffloadableError, BotoCoreError, ClientError):
+            connection = connect(self._settings)
+            folders = key.split("/")
+            for depth in reversed(range(len(folders))):
+                prefix = "".join(f"{folder}/" for folder in folders[:depth])
+                page = self._client.list_objects_v2(Bucket=bucket, Prefix=prefix, MaxKeys=100)
+                if items := [item for item in page.get("Contents", ()) if item["Size"]]:
+                    newest = max(items, key=lambda item: item["LastModified"])
+                    location = f"s3://{bucket}/{newest['Key']}"
+                    return rgw_striping(location, newest["ETag"], connection)
+        return Striping()
+
+
+class _S3Output(OutputFile):
+    def __init__(self, store: S3Store, location: str, striping: Striping) -> None:
+        stripe_bytes = striping.stripe_bytes
+        super().__init__(location, stripe_bytes)
+        self._store = store
+        self._client = store._client
+        self._bucket, self._key = split_s3(location)
+        self._part_bytes = -(-_LEAST_PART_BYTES // stripe_bytes) * stripe_bytes
+        # A single PUT puts its first bytes in the head object, which has a size of its own.
+        self._put_keeps_grid = striping.single_put_keeps_grid
+        self._pending = bytearray()
+        self._parts: list[CompletedPartTypeDef] = []
+        self._upload_id: str | None = None
+        self._may_be_open = self._may_exist = False
+
+    def _write(self, data: memoryview) -> None:
+        while data:
+            if len(self._pending) == self._part_bytes:
+                self._upload_part()
+            room = self._part_bytes - len(self._pending)
+            self._pending += data[:room]
+            data = data[room:]
+
+    def _finish(self) -> None:
+        with _failing("write", self.location):
+            if not self._parts and (self._put_keeps_grid or not self._pending):
+                self._may_exist = True
+                self._client.put_object(
+                    Bucket=self._bucket,
+                    Key=self._key,
+                    Body=self._take_pending(),
+                    **self._store._upload_options,
+                )
+                return
+            upload_id = self._upload_part()
+            self._may_exist = True
+            self._client.complete_multipart_upload(
+                Bucket=self._bucket,
+                Key=self._key,
+                UploadId=upload_id,
+                MultipartUpload={"Parts": self._parts},
+            )
+
+    def _upload_part(self) -> str:
+        with _failing("write", self.location):
+            if self._upload_id is None:
+                self._may_be_open = True
+                self._upload_id = self._client.create_multipart_upload(
+                    Bucket=self._bucket, Key=self._key, **self._store._upload_options
+                )["UploadId"]
+            number = len(self._parts) + 1
+            reply = self._client.upload_part(
+                Bucket=self._bucket,
+                Key=self._key,
+                UploadId=self._upload_id,
+                PartNumber=number,
+                Body=self._take_pending(),
+            )
+        self._parts.append({"PartNumber": number, "ETag": reply["ETag"]})
+        return self._upload_id
+
+    def _take_pending(self) -> bytes:
+        data, self._pending = bytes(self._pending), bytearray()
+        return data
+
+    def _abort(self) -> None:
+        self._pending = bytearray()
+        if self._upload_id is not None:
+            self._store.abort_upload(OpenUpload(self.location, self._upload_id, 0))
+        elif self._may_be_open:  # interrupted before the gateway's reply named the upload
+            for upload in list(self._store._uploads_starting(self.location)):
+                if upload.location == self.location:
+                    self._store.abort_upload(upload)
+        if self._may_exist:
+            self._store.delete(self.location)
+
+
+def _client(access: S3Access) -> "S3Client":
+    config = Config(
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        s3={"addressing_style": "virtual" if access.virtual_addressing else "auto"},
+        proxies=dict.fromkeys(("http", "https"), access.proxy) if access.proxy else None,
+        connect_timeout=10,
+        retries={"mode": "standard"},
+        max_pool_connections=32,
+    )
+    try:
+        client = boto3.Session(profile_name=access.profile).client(
+            "s3",
+            endpoint_url=access.endpoint,
+            region_name=access.region,
+            aws_access_key_id=access.access_key,
+            aws_secret_access_key=access.secret_key,
+            aws_session_token=access.session_token,
+            verify=False if access.allow_invalid_certificates else None,
+            config=config,
+        )
+    except (BotoCoreError, ValueError) as error:
+        raise InvalidInputError(f"the S3 settings are not usable: {error}") from error
+    # Ceph names the buckets of other tenants `tenant:bucket`, which AWS's rule forbids.
+    client.meta.events.unregister("before-parameter-build.s3", validate_bucket_name)
+    return client
+
+
+@contextmanager
+def _failing(action: str, location: str) -> Iterator[None]:
+    try:
+        yield
+    except (BotoCoreError, ClientError) as error:
+        raise UnwritableError(f"cannot {action} {location}: {error}") from error
