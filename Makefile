@@ -1,0 +1,52 @@
+# Each target works from a fresh clone on Debian or Ubuntu. ARGS is passed on to the program.
+
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/build/rust-bin:$(PATH)
+
+EXTRAS = $(shell sed -n '/^\[project.optional-dependencies\]/,/^\[/s/^\([a-z0-9_-]*\) *=.*/\1/p' pyproject.toml | paste -sd, -)
+NATIVE_SOURCES := $(shell find cls -name target -prune -o -name __pycache__ -prune -o -type f -print)
+
+.PHONY: help setup demo test lint bench interop system
+
+help:
+	@echo "make setup    install what is missing, Ceph's packages included, and build .venv"
+	@echo "make demo     run one query plainly and offloaded, on a throwaway cluster"
+	@echo "make test     run the tests, on a throwaway cluster"
+	@echo "make lint     run ruff, mypy, rustfmt and clippy"
+	@echo "make bench    run the benchmarks"
+	@echo "make interop  run the tests that need Java and jars from Maven"
+
+setup: .venv/.installed
+
+system:
+	@tools/setup
+
+# Written by tools/setup, and only when Ceph's SDK came, went or changed.
+build/ceph-sdk: system ;
+
+.venv/.installed: pyproject.toml $(NATIVE_SOURCES) build/ceph-sdk
+	.venv/bin/python -m pip install --quiet 'pip>=25.1'
+	.venv/bin/python -m pip install --quiet --no-compile --group dev
+	@echo "Building the native parts; the first time, this takes several minutes."
+	.venv/bin/python -m pip install --quiet --no-compile --no-build-isolation --editable '.[$(EXTRAS)]'
+	@touch $@
+
+demo: setup
+	.venv/bin/lakehouse-offload demo $(ARGS)
+
+test: setup
+	.venv/bin/python -m pytest $(ARGS)
+	cd cls && cargo test --release --workspace --exclude offload-python
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	cd cls && cargo fmt --all --check
+	cd cls && cargo clippy --workspace --all-targets -- -D warnings
+
+bench: setup
+	.venv/bin/python -m tests.benchmarks $(ARGS)
+
+interop: setup
+	@tools/setup java
+	.venv/bin/python -m pytest -m interop $(ARGS)
