@@ -1,0 +1,40 @@
+//! The object class: the part of this project that runs inside ceph-osd. It decodes no Parquet and
+//! parses no scan request; both happen in a worker process.
+
+mod config;
+mod osd;
+mod pool;
+mod worker;
+
+use std::ffi::{c_int, c_void};
+
+use offload_protocol::{MAX_REQUEST_BYTES, Reply, Status};
+
+use crate::osd::{Call, Errno};
+use crate::worker::Failure;
+
+/// # Safety
+/// Only the shim calls this, with its own call and `length` readable bytes at `input`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn offload_scan(call: *mut c_void, input: *const u8, length: usize) -> c_int {
+    unsafe { osd::run_method(call, input, length, scan) }
+}
+
+fn scan(call: &Call, request: &[u8]) -> Result<(), Errno> {
+    let refuse = |status, message: &str| call.output(&Reply::new(status, message).encode());
+    if request.len() > MAX_REQUEST_BYTES {
+        return refuse(Status::TooLarge, "the filter is too large for one call");
+    }
+    let mut lease = match pool::lease() {
+        Ok(lease) => lease,
+        Err((status, message)) => return refuse(status, &message),
+    };
+    match lease.run(call, request) {
+        Ok(()) => Ok(()),
+        Err(Failure::Osd(errno)) => Err(errno),
+        Err(Failure::Worker(cause)) => {
+            osd::log(&cause);
+            refuse(Status::WorkerLost, &cause)
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! The kernel and the aligned writer as a Python module; `_native.pyi` documents it.
+
+mod arrow;
+mod footer;
+mod request;
+mod scan;
+mod writer;
+
+use offload_kernel::Error;
+use pyo3::create_exception;
+use pyo3::exceptions::PyException;
+use pyo3::prelude::*;
+
+create_exception!(_native, NativeError, PyException);
+create_exception!(_native, ChecksumError, NativeError);
+
+/// Run native work, turning its errors and panics into Python's.
+fn guarded<T>(work: impl FnOnce() -> offload_kernel::Result<T>) -> PyResult<T> {
+    Error::catching(work).map_err(|error| match error {
+        Error::ChecksumMismatch => ChecksumError::new_err(error.to_string()),
+        _ => NativeError::new_err(error.to_string()),
+    })
+}
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    // Panics become exceptions, so they need not be printed too.
+    std::panic::set_hook(Box::new(|_| {}));
+    module.add("NativeError", module.py().get_type::<NativeError>())?;
+    module.add("ChecksumError", module.py().get_type::<ChecksumError>())?;
+    module.add("FORMAT_VERSION", offload_kernel::seal::FORMAT_VERSION)?;
+    module.add("PROTOCOL_VERSION", offload_protocol::VERSION)?;
+    module.add("MAX_REQUEST_BYTES", offload_protocol::MAX_REQUEST_BYTES)?;
+    module.add("MAX_REPLY_BYTES", offload_protocol::MAX_REPLY_BYTES)?;
+    module.add_class::<arrow::Exported>()?;
+    module.add_class::<footer::Footer>()?;
+    module.add_class::<request::Filter>()?;
+    module.add_class::<request::Projection>()?;
+    module.add_class::<request::Positions>()?;
+    module.add_class::<scan::RowGroupScan>()?;
+    module.add_class::<scan::Reply>()?;
+    module.add_class::<writer::AlignedWriter>()
+}

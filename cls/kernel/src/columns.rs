@@ -1,0 +1,189 @@
+//! The columns of a request, each as a stream of arrays over the rows selected so far.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow_array::{Array, ArrayRef, BooleanArray};
+use arrow_buffer::BooleanBuffer;
+use arrow_ipc::convert::try_schema_from_ipc_buffer;
+use arrow_schema::{DataType, Schema};
+use arrow_select::filter::filter;
+use offload_protocol::{Column, Request, Source, SourceKind};
+use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
+use parquet::file::metadata::ParquetMetaDataReader;
+use parquet::schema::types::SchemaDescPtr;
+
+use crate::chunks::{ChunkKey, Chunks, Input};
+use crate::conform::{Conformer, children_of, unwrap_struct};
+use crate::decode::{self, Leaf};
+use crate::footer::leaves_of;
+use crate::ipc::read_batch;
+use crate::{Error, Result};
+
+const BATCH_BYTES: u64 = 8 << 20;
+
+pub struct Columns {
+    pub schema: Schema,
+    plans: Vec<Column>,
+    file_schema: SchemaDescPtr,
+    conformer: Arc<Conformer>,
+    chunks: Chunks,
+    row_count: u64,
+    /// Columns that a filter decoded and something later needs, at the selected rows.
+    kept: HashMap<u32, ArrayRef>,
+}
+
+impl Columns {
+    pub fn new(request: &Request) -> Result<Self> {
+        let projection = &request.projection;
+        let schema = try_schema_from_ipc_buffer(&projection.schema)?;
+        if schema.fields.len() != projection.columns.len() {
+            return Err(Error::invalid("the request's schema does not match its columns"));
+        }
+        let constants = match projection.constants.is_empty() {
+            true => Vec::new(),
+            false => read_batch(&projection.constants)?.columns().to_vec(),
+        };
+        Ok(Self {
+            schema,
+            plans: projection.columns.clone(),
+            file_schema: ParquetMetaDataReader::decode_schema(&projection.file_schema)?,
+            conformer: Arc::new(Conformer { constants }),
+            chunks: Chunks::new(&request.chunks),
+            row_count: request.end_row.max(1),
+            kept: HashMap::new(),
+        })
+    }
+
+    pub fn is_kept(&self, column: u32) -> bool {
+        self.kept.contains_key(&column)
+    }
+
+    pub fn keep(&mut self, column: u32, array: ArrayRef) {
+        self.kept.insert(column, array);
+    }
+
+    /// Follow a narrowing of the selection; `survivors` is over the rows selected before it.
+    pub fn narrow(&mut self, survivors: &BooleanArray) -> Result<()> {
+        for array in self.kept.values_mut() {
+            *array = filter(array, survivors)?;
+        }
+        Ok(())
+    }
+
+    /// Open `columns` over the selected rows, in batches of at most `max_rows`.
+    pub fn open(
+        &mut self,
+        columns: &[u32],
+        selection: &BooleanBuffer,
+        max_rows: usize,
+        input: &mut dyn Input,
+    ) -> Result<Batches> {
+        let undecoded = columns.iter().filter(|&&column| !self.is_kept(column));
+        let keys: Vec<_> = undecoded.flat_map(|&column| self.chunk_keys(column)).collect();
+        self.chunks.fetch(&keys, input)?;
+        let mut row_bytes = 1;
+        for &key in &keys {
+            row_bytes += self.chunks.describe(key)?.decoded_bytes / self.row_count;
+        }
+        let batch_rows = ((BATCH_BYTES / row_bytes) as usize).clamp(1, max_rows);
+        let streams = columns.iter().map(|&column| self.stream(column, selection, batch_rows));
+        Ok(Batches {
+            streams: streams.collect::<Result<_>>()?,
+            batch_rows,
+            remaining: selection.count_set_bits(),
+        })
+    }
+
+    fn chunk_keys(&self, column: u32) -> Vec<ChunkKey> {
+        let plan = &self.plans[column as usize];
+        leaves_of(plan).into_iter().map(|leaf| (plan.root, leaf)).collect()
+    }
+
+    fn stream(&self, column: u32, selection: &BooleanBuffer, batch_rows: usize) -> Result<Stream> {
+        if let Some(array) = self.kept.get(&column) {
+            return Ok(Stream::Kept(array.clone()));
+        }
+        let plan = self.plans[column as usize].clone();
+        let target = self.schema.field(column as usize).data_type();
+        let mut reader = None;
+        if plan.source.kind != SourceKind::Constant {
+            let leaf = |key: ChunkKey| {
+                let (chunk, bytes) = (*self.chunks.describe(key)?, self.chunks.bytes(key));
+                Ok(Leaf { chunk, bytes, target: target_of(key.1, &plan.source, target) })
+            };
+            let leaves =
+                self.chunk_keys(column).into_iter().map(leaf).collect::<Result<Vec<_>>>()?;
+            let field = self.file_schema.root_schema().get_fields()[plan.root as usize].clone();
+            reader = Some(decode::open(field, &leaves, selection, batch_rows)?);
+        }
+        Ok(Stream::Decoded {
+            reader,
+            plan,
+            target: target.clone(),
+            conformer: self.conformer.clone(),
+        })
+    }
+}
+
+fn target_of<'a>(leaf: u32, source: &Source, target: &'a DataType) -> Option<&'a DataType> {
+    if source.kind == SourceKind::Leaf {
+        return source.leaves.contains(&leaf).then_some(target);
+    }
+    let mut children = source.children.iter().zip(children_of(target));
+    children.find_map(|(child, field)| target_of(leaf, child, field.data_type()))
+}
+
+enum Stream {
+    Kept(ArrayRef),
+    Decoded {
+        reader: Option<ParquetRecordBatchReader>,
+        plan: Column,
+        target: DataType,
+        conformer: Arc<Conformer>,
+    },
+}
+
+impl Stream {
+    fn take(&mut self, rows: usize) -> Result<ArrayRef> {
+        match self {
+            Self::Kept(rest) => {
+                let array = rest.slice(0, rows);
+                *rest = rest.slice(rows, rest.len() - rows);
+                Ok(array)
+            }
+            Self::Decoded { reader, plan, target, conformer } => {
+                let batch = reader.as_mut().and_then(Iterator::next).transpose()?;
+                if reader.is_some() && batch.as_ref().is_none_or(|batch| batch.num_rows() != rows) {
+                    return Err(Error::invalid(
+                        "a column chunk holds another number of rows than its row group",
+                    ));
+                }
+                let stored = batch.as_ref().map(|batch| batch.column(0));
+                let array = conformer.conform(&plan.source, stored, target, rows)?;
+                (0..plan.depth).try_fold(array, |array, _| unwrap_struct(&array))
+            }
+        }
+    }
+}
+
+/// Several columns, read in step.
+#[derive(Default)]
+pub struct Batches {
+    streams: Vec<Stream>,
+    batch_rows: usize,
+    pub remaining: usize,
+}
+
+impl Batches {
+    /// An array for each column, and their length.
+    pub fn next_batch(&mut self) -> Result<Option<(Vec<ArrayRef>, usize)>> {
+        let rows = self.batch_rows.min(self.remaining);
+        if rows == 0 {
+            return Ok(None);
+        }
+        self.remaining -= rows;
+        let arrays = self.streams.iter_mut().map(|stream| stream.take(rows));
+        Ok(Some((arrays.collect::<Result<_>>()?, rows)))
+    }
+}

@@ -1,0 +1,129 @@
+//! A parsed footer, for planning in Python.
+
+use std::sync::OnceLock;
+
+use arrow_schema::DataType;
+use offload_kernel::seal::{Seal, checksum};
+use offload_kernel::{Result, footer, map_leaves};
+use parquet::arrow::{ARROW_SCHEMA_META_KEY, parquet_to_arrow_schema};
+use parquet::basic::Type;
+use pyo3::prelude::*;
+
+use crate::arrow::Exported;
+use crate::guarded;
+
+#[pyclass(frozen)]
+pub struct Footer {
+    pub parsed: footer::Footer,
+    leaf_types: OnceLock<Vec<DataType>>,
+}
+
+#[pymethods]
+impl Footer {
+    #[new]
+    #[pyo3(signature = (thrift, checksums = None))]
+    fn new(py: Python, thrift: &[u8], checksums: Option<Vec<u64>>) -> PyResult<Self> {
+        let mut parsed = py.detach(|| guarded(|| footer::Footer::parse(thrift)))?;
+        if let Some(checksums) = checksums {
+            parsed.seal = Some(Seal { object_size: 0, checksums });
+        }
+        Ok(Self { parsed, leaf_types: OnceLock::new() })
+    }
+
+    #[getter]
+    fn object_size(&self) -> Option<u64> {
+        self.parsed.seal.as_ref().map(|seal| seal.object_size)
+    }
+
+    #[getter]
+    fn schema_key(&self) -> PyResult<Vec<u8>> {
+        let roots: Vec<_> = (0..self.parsed.schema().root_schema().get_fields().len()).collect();
+        let mut key = guarded(|| self.parsed.encode_schema(&roots))?;
+        let entries =
+            self.parsed.metadata.file_metadata().key_value_metadata().into_iter().flatten();
+        let written = entries.filter(|entry| entry.key == ARROW_SCHEMA_META_KEY);
+        key.extend(written.flat_map(|entry| &entry.value).flat_map(|value| value.bytes()));
+        Ok(key)
+    }
+
+    #[getter]
+    fn memory_bytes(&self) -> usize {
+        self.parsed.metadata.memory_size()
+    }
+
+    fn schema(&self) -> PyResult<Exported> {
+        guarded(|| Ok(parquet_to_arrow_schema(self.parsed.schema(), None)?.into()))
+    }
+
+    fn written_schema(&self) -> PyResult<Exported> {
+        let entries = self.parsed.metadata.file_metadata().key_value_metadata();
+        // Tools that rewrite a file can leave a stored schema that no longer fits it.
+        guarded(|| Ok(parquet_to_arrow_schema(self.parsed.schema(), entries)?.into()))
+            .or_else(|_| self.schema())
+    }
+
+    fn row_groups(&self) -> Vec<(i64, u64, u64)> {
+        let groups = self.parsed.metadata.row_groups().iter().enumerate();
+        let described =
+            groups.map(|(index, group)| (group.num_rows(), self.parsed.row_group_range(index)));
+        described.map(|(rows, range)| (rows, range.start, range.end)).collect()
+    }
+
+    fn checksums(&self, py: Python, row_group: usize, stored: &[u8]) -> PyResult<Vec<u64>> {
+        py.detach(|| {
+            guarded(|| {
+                let start = self.parsed.row_group_range(row_group).start;
+                let chunks = self
+                    .parsed
+                    .metadata
+                    .row_group(row_group)
+                    .columns()
+                    .iter()
+                    .map(footer::chunk_range);
+                let bytes = chunks.map(|range| {
+                    &stored[(range.start - start) as usize..(range.end - start) as usize]
+                });
+                Ok(bytes.map(checksum).collect())
+            })
+        })
+    }
+
+    fn int96_leaves(&self) -> Vec<bool> {
+        self.parsed
+            .schema()
+            .columns()
+            .iter()
+            .map(|leaf| leaf.physical_type() == Type::INT96)
+            .collect()
+    }
+
+    fn leaf_sizes(&self) -> Vec<(i64, i64)> {
+        let sizes = |leaf| {
+            let chunks = self.parsed.metadata.row_groups().iter().map(|group| group.column(leaf));
+            chunks.fold((0, 0), |sum, chunk| {
+                (sum.0 + chunk.compressed_size(), sum.1 + chunk.num_values())
+            })
+        };
+        (0..self.parsed.schema().num_columns()).map(sizes).collect()
+    }
+
+    fn statistics(&self, leaf: usize) -> PyResult<Exported> {
+        guarded(|| self.parsed.statistics(leaf, self.leaf_type(leaf)?).map(Exported))
+    }
+}
+
+impl Footer {
+    fn leaf_type(&self, leaf: usize) -> Result<&DataType> {
+        if self.leaf_types.get().is_none() {
+            let mut types = Vec::new();
+            for field in parquet_to_arrow_schema(self.parsed.schema(), None)?.fields() {
+                map_leaves(field, &mut |kind| {
+                    types.push(kind.clone());
+                    kind.clone()
+                });
+            }
+            self.leaf_types.get_or_init(|| types);
+        }
+        Ok(&self.leaf_types.wait()[leaf])
+    }
+}

@@ -1,0 +1,127 @@
+//! The parts of a request that many row groups share, converted from Python once.
+
+use offload_kernel::Error;
+use offload_protocol as protocol;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use roaring::{RoaringBitmap, RoaringTreemap};
+
+use crate::footer::Footer;
+use crate::guarded;
+
+/// The variant of one of the protocol's enums that has this name.
+pub fn variant<T: TryFrom<u8> + std::fmt::Debug>(name: &str) -> PyResult<T> {
+    let mut variants = (0..=u8::MAX).map_while(|code| T::try_from(code).ok());
+    variants
+        .find(|variant| format!("{variant:?}") == name)
+        .ok_or_else(|| PyValueError::new_err(name.to_owned()))
+}
+
+#[pyclass(frozen)]
+pub struct Filter(pub protocol::Filter);
+
+#[pymethods]
+impl Filter {
+    #[new]
+    #[pyo3(signature = (kind, *, negated = false, columns = Vec::new(), values = None, terms = Vec::new()))]
+    fn new(
+        kind: &str,
+        negated: bool,
+        columns: Vec<u32>,
+        values: Option<PyBackedBytes>,
+        terms: Vec<PyRef<Self>>,
+    ) -> PyResult<Self> {
+        let values = values.map_or_else(Vec::new, |values| values.to_vec());
+        let terms = terms.iter().map(|term| term.0.clone()).collect();
+        Ok(Self(protocol::Filter { kind: variant(kind)?, negated, columns, values, terms }))
+    }
+}
+
+#[derive(FromPyObject)]
+struct Source {
+    kind: String,
+    stored_name: String,
+    leaves: Vec<u32>,
+    constant: u32,
+    children: Vec<Source>,
+}
+
+impl Source {
+    fn convert(self) -> PyResult<protocol::Source> {
+        let Self { kind, stored_name, leaves, constant, children } = self;
+        let children = children.into_iter().map(Self::convert).collect::<PyResult<_>>()?;
+        Ok(protocol::Source { kind: variant(&kind)?, stored_name, leaves, constant, children })
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Projection {
+    pub wire: protocol::Projection,
+    /// The file's top-level fields that `wire.file_schema` holds.
+    pub roots: Vec<usize>,
+}
+
+#[pymethods]
+impl Projection {
+    #[new]
+    fn new(
+        footer: &Footer,
+        columns: Vec<(Option<usize>, Source, u32)>,
+        schema: &[u8],
+        output_count: u32,
+    ) -> PyResult<Self> {
+        let mut roots: Vec<usize> = columns.iter().filter_map(|column| column.0).collect();
+        roots.sort_unstable();
+        roots.dedup();
+        let convert = |(root, source, depth): (Option<usize>, Source, u32)| {
+            let root = root.map_or(0, |root| roots.partition_point(|&other| other < root)) as u32;
+            Ok(protocol::Column { root, source: Box::new(source.convert()?), depth })
+        };
+        let wire = protocol::Projection {
+            file_schema: guarded(|| footer.parsed.encode_schema(&roots))?,
+            schema: schema.to_vec(),
+            constants: Vec::new(),
+            columns: columns.into_iter().map(convert).collect::<PyResult<_>>()?,
+            output_count,
+        };
+        Ok(Self { wire, roots })
+    }
+
+    fn with_constants(&self, constants: &[u8]) -> Self {
+        let wire = protocol::Projection { constants: constants.to_vec(), ..self.wire.clone() };
+        Self { wire, roots: self.roots.clone() }
+    }
+}
+
+/// A file's deleted rows.
+#[pyclass(frozen)]
+pub struct Positions(RoaringTreemap);
+
+#[pymethods]
+impl Positions {
+    #[new]
+    fn new(portable: &[u8]) -> PyResult<Self> {
+        guarded(|| Ok(Self(RoaringTreemap::deserialize_from(portable)?)))
+    }
+
+    fn within(&self, py: Python, first_row: u64, row_count: u64) -> PyResult<(u64, Vec<u8>)> {
+        py.detach(|| {
+            guarded(|| {
+                let mut positions = self.0.iter();
+                positions.advance_to(first_row);
+                let rows = positions
+                    .map(|position| position - first_row)
+                    .take_while(|&row| row < row_count);
+                let bitmap = RoaringBitmap::from_sorted_iter(rows.map(|row| row as u32));
+                let mut bitmap = bitmap.map_err(|_| Error::TooLarge("the row group"))?;
+                let mut bytes = Vec::new();
+                if !bitmap.is_empty() {
+                    bitmap.optimize();
+                    bitmap.serialize_into(&mut bytes)?;
+                }
+                Ok((bitmap.len(), bytes))
+            })
+        })
+    }
+}

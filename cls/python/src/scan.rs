@@ -1,0 +1,161 @@
+//! The scan of one row group: as a request for an OSD, or run here.
+
+use std::ops::Range;
+use std::sync::Mutex;
+
+use bytes::Bytes;
+use offload_kernel::{Error, Input, Scan};
+use offload_protocol::{self as protocol, Chunk, Compression, Request};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+use crate::arrow::Exported;
+use crate::footer::Footer;
+use crate::request::{Filter, Projection, variant};
+use crate::{NativeError, guarded};
+
+#[pyclass(frozen)]
+pub struct RowGroupScan {
+    /// Chunk offsets count from the start of the file.
+    request: Request,
+    #[pyo3(get)]
+    stored_bytes: u64,
+    #[pyo3(get)]
+    output_stored_bytes: u64,
+    #[pyo3(get)]
+    output_decoded_bytes: u64,
+}
+
+#[pymethods]
+impl RowGroupScan {
+    #[new]
+    fn new(
+        footer: &Footer,
+        row_group: usize,
+        projection: &Projection,
+        conjuncts: Vec<PyRef<Filter>>,
+        deleted: &[u8],
+    ) -> PyResult<Self> {
+        let conjuncts = conjuncts.iter().map(|filter| filter.0.clone()).collect();
+        guarded(|| {
+            let mut request = Request {
+                version: protocol::VERSION,
+                projection: Box::new(projection.wire.clone()),
+                conjuncts: Vec::new(),
+                chunks: Vec::new(),
+                first_row: 0,
+                end_row: footer.parsed.metadata.row_group(row_group).num_rows().try_into()?,
+                deleted: deleted.to_vec(),
+                limit: None,
+                max_reply_bytes: 0,
+                compression: Compression::Plain,
+            };
+            let output = footer.parsed.chunks(row_group, &projection.roots, &request)?;
+            request.conjuncts = conjuncts;
+            request.chunks = footer.parsed.chunks(row_group, &projection.roots, &request)?;
+            let total = |chunks: &[Chunk], size: fn(&Chunk) -> u64| {
+                chunks.iter().map(size).fold(0, u64::saturating_add)
+            };
+            Ok(Self {
+                stored_bytes: total(&request.chunks, |chunk| chunk.length),
+                output_stored_bytes: total(&output, |chunk| chunk.length),
+                output_decoded_bytes: total(&output, |chunk| chunk.decoded_bytes),
+                request,
+            })
+        })
+    }
+
+    #[pyo3(signature = (*, shift, first_row, limit, max_reply_bytes, compression))]
+    fn encode(
+        &self,
+        shift: i64,
+        first_row: u64,
+        limit: Option<u64>,
+        max_reply_bytes: u32,
+        compression: &str,
+    ) -> PyResult<Vec<u8>> {
+        let compression = variant(compression)?;
+        let mut request =
+            Request { first_row, limit, max_reply_bytes, compression, ..self.request.clone() };
+        for chunk in &mut request.chunks {
+            chunk.offset = chunk.offset.saturating_add_signed(shift);
+        }
+        Ok(request.encode())
+    }
+
+    #[pyo3(signature = (read, *, first_row, end_row, limit))]
+    fn run(
+        &self,
+        py: Python,
+        read: Py<PyAny>,
+        first_row: u64,
+        end_row: u64,
+        limit: Option<u64>,
+    ) -> PyResult<LocalScan> {
+        let request = Request { first_row, end_row, limit, ..self.request.clone() };
+        let mut input = PythonInput { read, raised: None };
+        let scan = py.detach(|| guarded(|| Scan::start(&request, &mut input)));
+        Ok(LocalScan(Mutex::new(input.raised.map_or(scan, Err)?)))
+    }
+}
+
+struct PythonInput {
+    read: Py<PyAny>,
+    /// Raised again as it is, in place of the kernel's account of it.
+    raised: Option<PyErr>,
+}
+
+impl Input for PythonInput {
+    fn read(&mut self, range: Range<u64>) -> offload_kernel::Result<Bytes> {
+        let bytes = Python::attach(|py| {
+            let bytes = self.read.call1(py, (range.start, range.end - range.start))?;
+            Ok(bytes.extract::<PyBackedBytes>(py)?)
+        });
+        bytes.map(Bytes::from_owner).map_err(|error| {
+            self.raised = Some(error);
+            Error::ShortInput
+        })
+    }
+}
+
+#[pyclass(frozen)]
+pub struct LocalScan(Mutex<Scan>);
+
+#[pymethods]
+impl LocalScan {
+    fn __iter__(this: PyRef<Self>) -> PyRef<Self> {
+        this
+    }
+
+    fn __next__(&self, py: Python) -> PyResult<Option<Exported>> {
+        py.detach(|| guarded(|| Ok(self.0.lock()?.next_batch()?.map(Exported))))
+    }
+}
+
+#[pyclass(frozen, get_all)]
+pub struct Reply {
+    version: u16,
+    status: String,
+    message: String,
+    next_row: u64,
+    cpu_micros: u64,
+    payload_offset: usize,
+}
+
+#[pymethods]
+impl Reply {
+    #[new]
+    fn new(bytes: &[u8]) -> PyResult<Self> {
+        let (reply, payload_offset) = protocol::Reply::decode(bytes)
+            .ok_or_else(|| NativeError::new_err("the reply is malformed"))?;
+        let protocol::Reply { version, status, message, next_row, cpu_micros } = reply;
+        Ok(Self {
+            version,
+            status: format!("{status:?}"),
+            message,
+            next_row,
+            cpu_micros,
+            payload_offset,
+        })
+    }
+}

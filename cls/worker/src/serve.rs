@@ -1,0 +1,63 @@
+//! Answers one request, within bounds of time and size.
+
+use std::time::{Duration, Instant};
+
+use offload_kernel::{Error, Input, Result, Scan, ipc};
+use offload_protocol::{MAX_REPLY_BYTES, Reply, Request, Status, VERSION};
+use rustix::time::{ClockId, clock_gettime};
+
+/// The call holds a placement group's lock, so after this it hands back a cursor.
+const TIME_SLICE: Duration = Duration::from_millis(250);
+const MAX_ROWS: u64 = 4 << 20;
+const MAX_MESSAGE_CHARS: usize = 500;
+const HEADER_ROOM: usize = 4096;
+
+/// The reply and its payload. Every failure is a reply too: Ceph drops a failed method's output.
+pub fn answer(request: &[u8], input: &mut dyn Input) -> (Reply, Vec<u8>) {
+    let cpu_before = cpu_micros();
+    let (reply, payload) = Error::catching(|| scan(request, input)).unwrap_or_else(|error| {
+        let status = match error {
+            Error::ChecksumMismatch => Status::ChecksumMismatch,
+            Error::ShortInput => Status::ShortObject,
+            Error::TooLarge(_) => Status::TooLarge,
+            Error::Invalid(_) => Status::Failed,
+        };
+        let message: String = error.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
+        (Reply::new(status, message), Vec::new())
+    });
+    (Reply { cpu_micros: cpu_micros() - cpu_before, ..reply }, payload)
+}
+
+fn scan(request: &[u8], input: &mut dyn Input) -> Result<(Reply, Vec<u8>)> {
+    let started = Instant::now();
+    if Request::version_of(request)? != VERSION {
+        return Ok((Reply::new(Status::WrongVersion, ""), Vec::new()));
+    }
+    let mut request = Request::decode(request)?;
+    let asked_end = request.end_row;
+    request.end_row = asked_end.min(request.first_row.saturating_add(MAX_ROWS));
+    let mut scan = Scan::start(&request, input)?;
+    let mut payload = Vec::new();
+    if let Some(first) = scan.next_batch()? {
+        let mut writer = ipc::writer(scan.schema(), request.compression)?;
+        writer.write(&first)?;
+        while writer.get_ref().len() < request.max_reply_bytes as usize
+            && started.elapsed() < TIME_SLICE
+        {
+            let Some(batch) = scan.next_batch()? else { break };
+            writer.write(&batch)?;
+        }
+        payload = writer.into_inner()?;
+    }
+    if payload.len() > MAX_REPLY_BYTES - HEADER_ROOM {
+        return Err(Error::TooLarge("a row"));
+    }
+    let next_row = scan.next_row().unwrap_or(request.end_row);
+    let status = if next_row < asked_end { Status::More } else { Status::Done };
+    Ok((Reply { next_row, ..Reply::new(status, "") }, payload))
+}
+
+fn cpu_micros() -> u64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
+}
