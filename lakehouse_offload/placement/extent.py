@@ -5,18 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.errors import NotOffloadableError
 
 RESTRIPE_REMEDY = "run `lakehouse-offload restripe {table}`"
 COPY_REMEDY = "set offload.pool to a replicated pool and run `lakehouse-offload copy {table}`"
-
-
-@dataclass(frozen=True, slots=True)
-class ObjectName:
-    pool: str
-    namespace: str
-    name: str
-    locator: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +27,10 @@ class Placement(Protocol):
 
     def locate(self, start: int, end: int) -> Extent:
         """Return the extent that holds all of [start, end), or raise `NotOffloadableError`."""
+
+
+def erasure_coded() -> NotOffloadableError:
+    return NotOffloadableError("classes cannot read an erasure-coded pool", COPY_REMEDY)
 
 
 def spans_objects() -> NotOffloadableError:

@@ -86,6 +86,7 @@ Predicate = Test | KeyIn | And | Or
 
 TRUE = And(())
 FALSE = Or(())
+MAX_PREDICATE_DEPTH = 100
 
 
 def all_of(terms: Iterable[Predicate]) -> Predicate:
@@ -124,6 +125,14 @@ def paths_of(predicate: Predicate) -> list[Path]:
     if isinstance(predicate, And | Or):
         return list(dict.fromkeys(path for term in predicate.terms for path in paths_of(term)))
     return list(predicate.paths) if isinstance(predicate, KeyIn) else [predicate.path]
+
+
+def depth_of(predicate: Predicate) -> int:
+    """Return how deeply ANDs and ORs nest, without recursion, so that it can guard what recurses."""
+    depth, level = 0, [predicate]
+    while level := [term for node in level if isinstance(node, And | Or) for term in node.terms]:
+        depth += 1
+    return depth
 
 
 def _flattened(terms: Iterable[Predicate], kind: type[And | Or]) -> Iterator[Predicate]:

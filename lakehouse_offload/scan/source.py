@@ -57,6 +57,10 @@ class Source(Protocol):
         """What a user would type to name the table on the command line."""
 
     @property
+    def root(self) -> str:
+        """The table's location, which stays the same when it is renamed."""
+
+    @property
     def settings(self) -> Settings: ...
 
     @property

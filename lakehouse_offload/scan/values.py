@@ -18,6 +18,9 @@ Literal = Value | Fraction
 
 
 def storage_type(kind: pa.DataType) -> pa.DataType:
+    """Return the type of the values themselves, without extension or dictionary wrapping."""
+    if isinstance(kind, pa.DictionaryType):
+        kind = kind.value_type
     return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
 
 
@@ -29,6 +32,8 @@ def is_bytes(kind: pa.DataType) -> bool:
 
 def to_values(array: pa.Array) -> list[Value | None]:
     """Return the values of an array of primitives."""
+    if isinstance(array, pa.DictionaryArray):
+        array = array.dictionary_decode()
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     kind = array.type
@@ -69,6 +74,7 @@ def compare(path: Path, kind: pa.DataType, operator: Operator, literal: Literal)
         return Compare(path, operator, literal)
     if _is_nan(literal):
         return In(path, ())
+    kind = storage_type(kind)
     if pa.types.is_floating(kind):
         # The kernel compares floats as doubles, which holds every narrower float exactly.
         nearest = float(literal)
@@ -86,6 +92,7 @@ def compare(path: Path, kind: pa.DataType, operator: Operator, literal: Literal)
 
 def is_in(path: Path, kind: pa.DataType, literals: Iterable[Literal]) -> In:
     """Return the exact test that a column equals one of the literals, given in its units."""
+    kind = storage_type(kind)
     values: set[Value] = set()
     floating = pa.types.is_floating(kind)
     lowest, highest = (0, 0) if floating or is_bytes(kind) else _integer_range(kind)

@@ -19,10 +19,13 @@ class StoredFile(ABC):
     size: int
     version: str | None
     """Changes whenever the content does. None where the store cannot tell."""
+    bytes_read = 0
+    """Exact only while one thread reads, as when a scan opens the file."""
 
     def read(self, offset: int, length: int) -> bytes:
         with _reading(self.location):
             data = self._read(offset, length)
+        self.bytes_read += len(data)
         if len(data) != length:
             raise UnreadableError(
                 f"{self.location} is truncated: it ends before byte {offset + length}"

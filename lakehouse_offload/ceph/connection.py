@@ -1,0 +1,222 @@
+"""Connections to Ceph: the only module that touches the `rados` binding."""
+
+import errno
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lakehouse_offload.ceph.class_install import CLASS_NAME
+from lakehouse_offload.ceph.objects import ObjectName
+from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.settings import Settings
+
+CONNECT_TIMEOUT_SECONDS = 3
+_RETRY_AFTER_SECONDS = 10
+_DEFAULT_CONFS = ("/etc/ceph/ceph.conf", "~/.ceph/ceph.conf", "ceph.conf")
+_DOCTOR = "run `lakehouse-offload doctor`"
+
+
+class CephError(NotOffloadableError):
+    """Ceph refused or failed an operation."""
+
+    def __init__(self, reason: str, remedy: str = "", number: int = 0) -> None:
+        super().__init__(reason, remedy)
+        self.errno = number
+
+
+class Connection:
+    """One client session, shared by all threads and never shut down: that can crash the binding."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._rados = _binding()
+        self._erasure_coded: dict[str, bool] = {}
+        self.client = _open_client(self._rados, settings)
+        self.fsid: str = self.client.get_fsid()
+
+    @contextmanager
+    def ioctx(self, pool: str, namespace: str = "", locator: str = "") -> Iterator[Any]:
+        """Give an I/O context of the caller's own; a shared one races on its namespace."""
+        try:
+            context = self.client.open_ioctx(pool)
+        except self._rados.Error as error:
+            # Not ENOENT, which callers take for a missing object.
+            raise CephError(f"the pool {pool!r} does not exist", _DOCTOR, errno.ENXIO) from error
+        try:
+            context.set_namespace(namespace)
+            if locator:
+                context.set_locator_key(locator)
+            yield context
+        except self._rados.Error as error:
+            raise _described(_number(error)) from error
+        finally:
+            context.close()
+
+    def execute(
+        self, target: ObjectName, method: str, request: bytes, max_reply_bytes: int
+    ) -> bytes:
+        """Call a method of our class on an object."""
+        with self.ioctx(target.pool, target.namespace, target.locator) as context:
+            _, reply = context.execute(target.name, CLASS_NAME, method, request, max_reply_bytes)
+        return reply or b""
+
+    def command(self, prefix: str, **arguments: Any) -> Any:
+        """Run a monitor command and return its JSON."""
+        text = json.dumps({"prefix": prefix, "format": "json", **arguments})
+        code, output, message = self.client.mon_command(text, b"")
+        if code:
+            raise CephError(
+                f"the monitors refused `{prefix}`: {message or os.strerror(-code)}", _DOCTOR, -code
+            )
+        return json.loads(output) if output else None
+
+    def is_erasure_coded(self, pool: str) -> bool:
+        """Tell whether classes cannot read this pool's data. False where the monitors won't say."""
+        if pool not in self._erasure_coded:
+            try:
+                answer = self.command("osd pool get", pool=pool, var="erasure_code_profile")
+            except CephError:
+                answer = None
+            self._erasure_coded[pool] = bool(answer)
+        return self._erasure_coded[pool]
+
+
+def is_configured(settings: Settings) -> bool:
+    """Tell whether the caller, or Ceph's own conventions, name a cluster."""
+    named = settings.ceph_conf or os.environ.get("CEPH_CONF") or os.environ.get("CEPH_ARGS")
+    return bool(named) or any(os.path.exists(os.path.expanduser(path)) for path in _DEFAULT_CONFS)
+
+
+_Key = tuple[str | None, str | None, str | None, int, object]
+_lock = threading.Lock()
+_connections: dict[_Key, Connection] = {}
+_failures: dict[_Key, tuple[float, CephError]] = {}
+_inherited: list[Connection] = []
+
+
+def connect(settings: Settings) -> Connection:
+    """Return the process's connection for these settings. A failure is remembered for a while,
+    so that a cluster that is down costs one wait, not one for each file."""
+    conf = settings.ceph_conf or os.environ.get("CEPH_CONF")
+    key = (
+        conf,
+        settings.ceph_user,
+        settings.ceph_keyring,
+        settings.timeout_seconds,
+        _edition(conf),
+    )
+    with _lock:
+        if key not in _connections:
+            failed_at, failure = _failures.get(key, (0.0, None))
+            if failure and time.monotonic() - failed_at < _RETRY_AFTER_SECONDS:
+                raise CephError(failure.reason, failure.remedy, failure.errno)
+            try:
+                _connections[key] = Connection(settings)
+            except CephError as error:
+                _failures[key] = time.monotonic(), error
+                raise
+        return _connections[key]
+
+
+def _edition(conf: str | None) -> int | None:
+    """A rewritten configuration may name another cluster."""
+    try:
+        return os.stat(os.path.expanduser(conf)).st_mtime_ns if conf else None
+    except OSError:
+        return None
+
+
+def _forget_after_fork() -> None:
+    """A child hangs if it uses or closes its parent's connections, so it only keeps them alive."""
+    global _lock
+    _lock = threading.Lock()
+    _inherited.extend(_connections.values())
+    _connections.clear()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def _binding() -> Any:
+    try:
+        import rados
+    except ImportError as error:
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        raise CephError(
+            f"Ceph's `rados` module cannot be imported in Python {version} ({error})",
+            "install the distribution's python3-rados, which is not on PyPI, and " + _DOCTOR,
+        ) from error
+    return rados
+
+
+def _open_client(rados: Any, settings: Settings) -> Any:
+    conf = os.path.expanduser(settings.ceph_conf or "")
+    user = settings.ceph_user
+    options = {
+        "client_mount_timeout": str(CONNECT_TIMEOUT_SECONDS),
+        "rados_mon_op_timeout": str(CONNECT_TIMEOUT_SECONDS),
+        "rados_osd_op_timeout": str(settings.timeout_seconds),
+        # librados would otherwise print each failure too.
+        "log_to_stderr": "false",
+        "err_to_stderr": "false",
+    }
+    if settings.ceph_keyring:
+        options["keyring"] = os.path.expanduser(settings.ceph_keyring)
+    for key, path in (("conf", conf), ("keyring", options.get("keyring"))):
+        if path and not os.access(path, os.R_OK):
+            raise CephError(f"cannot read {path}", f"check offload.ceph.{key}", errno.ENOENT)
+    try:
+        client = rados.Rados(name=user and f"client.{user.removeprefix('client.')}")
+        if conf or not os.environ.get("CEPH_ARGS"):
+            client.conf_read_file(conf or None)
+        client.conf_parse_env()
+        for key, value in options.items():
+            client.conf_set(key, value)
+    except rados.Error as error:
+        problem = f"cannot load Ceph's configuration ({conf or 'looked in the usual places'})"
+        raise CephError(problem, "set offload.ceph.conf to a ceph.conf", _number(error)) from error
+    # With none, librados would go on to ask DNS.
+    if not (monitors := client.conf_get("mon_host")):
+        raise CephError(
+            "Ceph's configuration names no monitor", "set mon_host in ceph.conf", errno.EINVAL
+        )
+    try:
+        client.connect()
+    except rados.Error as error:
+        if (number := _number(error)) == errno.ETIMEDOUT:
+            raise CephError(f"no Ceph monitor answers at {monitors}", _DOCTOR, number) from error
+        reason = f"Ceph did not accept the credentials of {user or 'client.admin'} ({os.strerror(number)})"
+        raise CephError(
+            reason, "check offload.ceph.user and offload.ceph.keyring", number
+        ) from error
+    return client
+
+
+def _number(error: Exception) -> int:
+    return abs(getattr(error, "errno", None) or errno.EIO)
+
+
+def _described(number: int) -> CephError:
+    reason, remedy = {
+        errno.EOPNOTSUPP: (
+            f"an OSD lacks the {CLASS_NAME} class",
+            "install it as `lakehouse-offload class export DIR` says",
+        ),
+        errno.EPERM: (
+            "an OSD refused: the user lacks a cap, or the class is not in its load list",
+            _DOCTOR,
+        ),
+        errno.EIO: ("an OSD failed to read the object or to load the class", _DOCTOR),
+        errno.ENOENT: ("the object does not exist", ""),
+        errno.ETIMEDOUT: (
+            "an OSD did not answer in time",
+            "check the cluster's health, or raise offload.timeout",
+        ),
+        errno.ENOSPC: ("the pool is full", ""),
+        errno.EDQUOT: ("the pool is full", "raise its quota"),
+    }.get(number, (f"Ceph failed: {os.strerror(number)}", ""))
+    return CephError(reason, remedy, number)

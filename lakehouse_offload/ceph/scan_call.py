@@ -1,0 +1,57 @@
+"""One call of the class's `scan` method, and what its reply means."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from lakehouse_offload import _native
+from lakehouse_offload.ceph.connection import Connection
+from lakehouse_offload.ceph.objects import ObjectName
+from lakehouse_offload.errors import NotOffloadableError
+
+_UPGRADE = "install this release's class and worker (`lakehouse-offload class export DIR`)"
+_REFUSALS = {
+    "Disabled": ("offload is turned off on an OSD", "see its lakehouse-offload.conf"),
+    "WrongVersion": ("an OSD speaks another protocol version", _UPGRADE),
+    "TooLarge": ("the call is past a limit of the OSDs", ""),
+    "ShortObject": ("the object is shorter than the footer says", ""),
+    "ChecksumMismatch": ("the object does not match its checksums", ""),
+    "WorkerLost": ("an OSD's worker was lost", "see the OSD's log"),
+    "Failed": ("an OSD could not decode the row group", ""),
+}
+_ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
+
+
+class BusyError(NotOffloadableError):
+    """The OSD had no idle worker. The same call may succeed in a moment."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    batches: list[pa.RecordBatch]
+    next_row: int | None
+    """Where to continue, if the row group is not finished."""
+    size_bytes: int
+    cpu_seconds: float
+
+
+def call_scan(connection: Connection, target: ObjectName, request: bytes) -> Answer:
+    """Raise `NotOffloadableError` for any reply but rows."""
+    if len(request) > _native.MAX_REQUEST_BYTES:
+        raise NotOffloadableError(f"{_REFUSALS['TooLarge'][0]} (the filter is too large)")
+    data = connection.execute(target, "scan", request, _native.MAX_REPLY_BYTES)
+    try:
+        reply = _native.Reply(data)
+        if reply.status == "Busy":
+            raise BusyError("the OSD was busy")
+        if reply.status in _REFUSALS:
+            reason, remedy = _REFUSALS[reply.status]
+            raise NotOffloadableError(
+                f"{reason} ({reply.message})" if reply.message else reason, remedy
+            )
+        payload = pa.py_buffer(data).slice(reply.payload_offset)
+        batches = list(pa.ipc.open_stream(payload, options=_ONE_THREAD)) if payload.size else []
+    except (_native.NativeError, pa.ArrowException, OSError) as error:
+        raise NotOffloadableError("an OSD's reply cannot be read", _UPGRADE) from error
+    next_row = reply.next_row if reply.status == "More" else None
+    return Answer(batches, next_row, len(data), reply.cpu_micros / 1e6)

@@ -1,0 +1,80 @@
+"""The command group, and how a command ends: one message and an exit code, never a traceback."""
+
+import importlib
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from lakehouse_offload.cli.options import connection_options
+from lakehouse_offload.cli.output import print_problem
+from lakehouse_offload.errors import OffloadError
+
+# Each command's module, which holds it under the module's own name. It is imported only when used.
+_COMMANDS = {
+    "scan": "scan",
+    "explain": "explain",
+    "status": "status",
+    "restripe": "restripe",
+    "copy": "copy",
+    "gc": "gc",
+    "cluster": "cluster",
+    "demo": "demo",
+}
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if module := _COMMANDS.get(cmd_name):
+            command: click.Command = getattr(
+                importlib.import_module(f"{__package__}.{module}"), module
+            )
+            return command
+        return None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort):
+            raise
+        except BrokenPipeError:
+            ctx.exit(_BROKEN_PIPE)
+        except KeyboardInterrupt:
+            print_problem("Interrupted", "")
+            ctx.exit(_INTERRUPTED)
+        except Exception as error:
+            if ctx.params["debug"]:
+                raise
+            unexpected = f"{type(error).__name__}: {error} (--debug shows where)"
+            print_problem("Error", str(error) if isinstance(error, OffloadError) else unexpected)
+            ctx.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@connection_options
+@click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+@click.version_option(package_name="lakehouse-offload")
+def cli(debug: bool) -> None:
+    """Scan Iceberg and Delta tables inside Ceph, and keep them offloadable.
+
+    A TABLE is namespace.table in a pyiceberg catalog, or the path or URI of a Delta table.
+    """
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: print_problem("Warning", str(message))
+    try:
+        cli()
+    except SystemExit as stop:
+        if stop.code in (_INTERRUPTED, _BROKEN_PIPE):
+            # An ordinary exit would wait for threads that may be blocked on a frozen OSD.
+            sys.stderr.flush()
+            os._exit(int(stop.code))
+        raise

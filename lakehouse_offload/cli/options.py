@@ -1,0 +1,101 @@
+"""The options that say where tables and Ceph are. They may stand before or after a command."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+@dataclass
+class Connection:
+    catalog: str | None = None
+    from_files: dict[str, str] = field(default_factory=dict)
+    typed: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def properties(self) -> dict[str, str]:
+        return self.from_files | self.typed
+
+
+def given_connection() -> Connection:
+    """Return what the running command's options say."""
+    return click.get_current_context().find_root().ensure_object(Connection)
+
+
+def connection_options(command: Command) -> Command:
+    def option(*names: str, **details: Any) -> Callable[[Command], Command]:
+        return click.option(*names, expose_value=False, **details)
+
+    options = [
+        option(
+            "--catalog", metavar="NAME", callback=_catalog, help="A catalog of .pyiceberg.yaml."
+        ),
+        option(
+            "-P",
+            "--property",
+            metavar="KEY=VALUE",
+            multiple=True,
+            callback=_property,
+            help="An offload.*, s3.* or catalog property. Repeat it for more.",
+        ),
+        option(
+            "--properties",
+            type=click.Path(exists=True, dir_okay=False, path_type=Path),
+            multiple=True,
+            callback=_property_file,
+            help="A JSON file of properties, as `cluster up` writes.",
+        ),
+        option(
+            "--mode",
+            type=click.Choice(["auto", "always", "never"], case_sensitive=False),
+            callback=_mode,
+            help="Short for -P offload.mode=...",
+        ),
+    ]
+    for add in reversed(options):
+        command = add(command)
+    return command
+
+
+def _catalog(_: click.Context, __: click.Parameter, name: str | None) -> None:
+    if name is not None:
+        given_connection().catalog = name.strip()
+
+
+def _mode(_: click.Context, __: click.Parameter, mode: str | None) -> None:
+    if mode is not None:
+        given_connection().typed["offload.mode"] = mode
+
+
+def _property(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> None:
+    for pair in pairs:
+        key, separator, value = pair.partition("=")
+        if not (separator and key.strip()):
+            # Not echoed: it may be a secret that lost its key.
+            raise click.BadParameter("write it as KEY=VALUE, such as offload.mode=always")
+        given_connection().typed[key.strip()] = value.strip()
+
+
+def _property_file(_: click.Context, __: click.Parameter, paths: tuple[Path, ...]) -> None:
+    for path in paths:
+        try:
+            found = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise click.BadParameter(f"{path} is not JSON: {error}") from error
+        if not isinstance(found, dict) or any(
+            isinstance(value, dict | list) for value in found.values()
+        ):
+            raise click.BadParameter(
+                f'{path} must hold one flat object, such as {{"offload.mode": "auto"}}'
+            )
+        texts = {
+            key: value if isinstance(value, str) else json.dumps(value)
+            for key, value in found.items()
+            if value is not None
+        }
+        given_connection().from_files.update(texts)

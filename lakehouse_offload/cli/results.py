@@ -1,0 +1,89 @@
+"""Prints rows: as a table for people, or as CSV or JSON lines for programs."""
+
+import csv
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import click
+import pyarrow as pa
+
+from lakehouse_offload.cli.output import counted, print_line, print_table, printable
+
+_TABLE_ROWS = 100
+
+format_option = click.option(
+    "-f",
+    "--format",
+    "style",
+    type=click.Choice(["table", "csv", "json"], case_sensitive=False),
+    help=f"`table` (on a terminal) shows {_TABLE_ROWS} rows; `csv` (when piped) and `json` give all.",
+)
+
+
+def print_rows(schema: pa.Schema, batches: Iterable[pa.RecordBatch], style: str | None) -> None:
+    on_terminal = sys.stdout.isatty()
+    style = style or ("table" if on_terminal else "csv")
+    if style == "table":
+        _print_table(schema, batches)
+    elif style == "json":
+        for row in _rows(batches):
+            line = _json(dict(zip(schema.names, row, strict=True)), ascii_only=on_terminal)
+            sys.stdout.write(line + "\n")
+    else:
+        shown = printable if on_terminal else str
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(map(shown, schema.names))
+        writer.writerows(
+            ["" if value is None else shown(_text(value)) for value in row]
+            for row in _rows(batches)
+        )
+    sys.stdout.flush()
+
+
+def _print_table(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+    first: list[pa.RecordBatch] = []
+    total = 0
+    for batch in batches:
+        first.append(batch.slice(0, _TABLE_ROWS - total))
+        if (total := total + batch.num_rows) > _TABLE_ROWS:
+            break
+    numeric = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+    right = [at for at, field in enumerate(schema) if any(test(field.type) for test in numeric)]
+    cells = (["null" if value is None else _text(value) for value in row] for row in _rows(first))
+    print_table(schema.names, cells, right)
+    more = f"The first {_TABLE_ROWS} rows; --format csv gives all."
+    print_line(more if total > _TABLE_ROWS else counted(total, "row"))
+
+
+def _rows(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[Any, ...]]:
+    for batch in batches:
+        yield from zip(*map(_python_values, batch.columns), strict=True)
+
+
+def _python_values(array: pa.Array) -> list[Any]:
+    # Python's own types hold neither nanoseconds nor every year that Arrow's do.
+    return list(
+        (array.cast(pa.string()) if pa.types.is_temporal(array.type) else array).to_pylist()
+    )
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool | dict | list):
+        return _json(value, ascii_only=False)
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def _json(value: Any, ascii_only: bool) -> str:
+    return json.dumps(_finite(value), default=_text, ensure_ascii=ascii_only)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become strings."""
+    if isinstance(value, dict):
+        return {key: _finite(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(inner) for inner in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

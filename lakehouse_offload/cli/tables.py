@@ -1,0 +1,123 @@
+"""Opens what a TABLE or NAMESPACE argument names."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import deltalake
+from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
+from pyiceberg.table import StaticTable
+from pyiceberg.utils.config import Config
+
+from lakehouse_offload.cli.options import given_connection
+from lakehouse_offload.delta.source import reading_log
+from lakehouse_offload.delta.table import DeltaTable
+from lakehouse_offload.errors import InvalidInputError, UnreadableError
+from lakehouse_offload.iceberg.catalog import OffloadedCatalog, load_catalog
+from lakehouse_offload.iceberg.config import configured_settings, with_properties
+from lakehouse_offload.iceberg.table import offload_table
+from lakehouse_offload.parquet.source import open_parquet
+from lakehouse_offload.storage.s3_access import is_s3
+
+_STORAGE_OPTIONS = {
+    "s3.endpoint": "AWS_ENDPOINT_URL",
+    "s3.region": "AWS_REGION",
+    "s3.access-key-id": "AWS_ACCESS_KEY_ID",
+    "s3.secret-access-key": "AWS_SECRET_ACCESS_KEY",
+    "s3.session-token": "AWS_SESSION_TOKEN",
+}
+
+
+def open_table(name: str, version: int | None = None) -> Any:
+    """Return an Iceberg table, a Delta table at `version`, or a dataset of Parquet files."""
+    name = name.strip()
+    if not _is_location(name):
+        return open_catalog().load_table(name)
+    location, properties = os.path.expanduser(name), caller_properties()
+    if location.endswith(".metadata.json"):
+        try:
+            return offload_table(StaticTable.from_metadata(location, properties), properties)
+        except (OSError, ValueError) as error:
+            raise UnreadableError(f"cannot read {location}: {error}") from error
+    options = _storage_options(properties) if is_s3(location) else None
+    if "://" not in location and not os.path.exists(location):
+        raise InvalidInputError(f"there is no table, file or folder at {location}")
+    with reading_log(location):
+        is_delta = not os.path.isfile(location) and deltalake.DeltaTable.is_deltatable(
+            location, options
+        )
+    if is_delta:
+        return DeltaTable(location, version, options, properties=properties)
+    # Its data folder also holds the files of old snapshots.
+    if os.path.isdir(os.path.join(location, "metadata")):
+        raise InvalidInputError(
+            f"{location} is an Iceberg table's folder: name the table as namespace.table, "
+            "or give the path of its current .metadata.json"
+        )
+    return open_parquet(location, properties)
+
+
+def open_tables(name: str) -> Iterator[Any]:
+    """Yield the table of that name, or each table of the namespace and of those within it."""
+    name = name.strip()
+    if _is_location(name):
+        yield open_table(name)
+        return
+    catalog = open_catalog()
+    try:
+        table = catalog.load_table(name) if "." in name else None
+    except NoSuchTableError:
+        table = None
+    if table is not None:
+        yield table
+        return
+    namespaces = [tuple(name.split("."))]
+    try:
+        for namespace in namespaces:
+            yield from map(catalog.load_table, sorted(catalog.list_tables(namespace)))
+            namespaces += [
+                inner
+                for inner in sorted(catalog.list_namespaces(namespace))
+                if inner not in namespaces
+            ]
+    except NoSuchNamespaceError as error:
+        raise InvalidInputError(
+            f"catalog {catalog.name!r} has no table or namespace {name!r}"
+        ) from error
+
+
+def open_catalog() -> OffloadedCatalog:
+    given = given_connection()
+    return load_catalog(given.catalog, **given.properties)
+
+
+def caller_properties() -> dict[str, str]:
+    """Return the command line's properties over the `offload.*` and `s3.*` ones of the catalog."""
+    given, config = given_connection(), Config()
+    name = given.catalog or config.get_default_catalog_name()
+    section = config.get_catalog_config(name) or {}
+    configured = {key: str(value) for key, value in section.items() if key.startswith("s3.")}
+    settings = with_properties(configured_settings(config, name), given.properties)
+    return configured | given.properties | settings.to_properties()
+
+
+def _is_location(name: str) -> bool:
+    if "/" in name or name in (".", "..", "~"):
+        return True
+    # A folder may share its name with a namespace; only a Delta log or a file settles it.
+    return os.path.isdir(os.path.join(name, "_delta_log")) or (
+        name.endswith(".parquet") and os.path.exists(name)
+    )
+
+
+def _storage_options(properties: dict[str, str]) -> dict[str, str]:
+    """Return deltalake's options: `s3.*` keys translated, and `AWS_*` keys as they are."""
+    options = {
+        option: properties[key] for key, option in _STORAGE_OPTIONS.items() if key in properties
+    }
+    if endpoint := options.get("AWS_ENDPOINT_URL"):
+        options.setdefault("AWS_REGION", "us-east-1")
+        options["AWS_ALLOW_HTTP"] = str(endpoint.startswith("http://")).lower()
+    return options | {
+        key.upper(): value for key, value in properties.items() if key.upper().startswith("AWS_")
+    }

@@ -1,0 +1,218 @@
+"""A scan of a snapshot: plans it, runs its row groups in parallel, and returns rows in order."""
+
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain
+
+import pyarrow as pa
+
+from lakehouse_offload.errors import InvalidInputError, UnsupportedError
+from lakehouse_offload.scan.columns import MAX_SCHEMA_DEPTH, Column, find_column, schema_of
+from lakehouse_offload.scan.pipeline import run_ahead
+from lakehouse_offload.scan.planning import Binder, LiveFile, RowGroupTask, live_files
+from lakehouse_offload.scan.predicate import (
+    MAX_PREDICATE_DEPTH,
+    TRUE,
+    Predicate,
+    depth_of,
+    paths_of,
+)
+from lakehouse_offload.scan.profiling import Profile, Recorder
+from lakehouse_offload.scan.routing import OpenFile
+from lakehouse_offload.scan.row_groups import RowGroupRunner
+from lakehouse_offload.scan.source import Source
+
+# What a streaming scan holds ahead of its consumer, in all and for one row group.
+_STREAM_BYTES = 80 << 20
+_PIECE_BYTES = 32 << 20
+# The compressed chunks that a scan into one table holds at once.
+_FETCH_BYTES = 1 << 30
+
+Work = tuple[OpenFile, RowGroupTask]
+
+
+class Scan:
+    """The `output` columns of the live rows of `source` that satisfy `predicate`.
+
+    With `follow_file_layout`, strings, binaries and lists have 64-bit offsets only where a file's
+    writer had them, so batches may differ from `schema` and from each other.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        output: Sequence[Column],
+        predicate: Predicate = TRUE,
+        limit: int | None = None,
+        follow_file_layout: bool = False,
+    ) -> None:
+        _check(source, output, predicate, limit)
+        self.source = source
+        self.output = output
+        self.predicate = predicate
+        self.limit = limit
+        self.schema = schema_of(output)
+        self.follow_file_layout = follow_file_layout
+
+    def batches(self) -> Generator[pa.RecordBatch, None, None]:
+        """Stream in bounded memory. Closing or dropping the generator stops the scan."""
+        return _Run(self, Recorder()).batches(streaming=True)
+
+    def reader(self) -> pa.RecordBatchReader:
+        return pa.RecordBatchReader.from_batches(self.schema, self.batches())
+
+    def to_table(self) -> pa.Table:
+        batches = list(_Run(self, Recorder()).batches(streaming=False))
+        if not (batches and self.follow_file_layout):
+            return pa.Table.from_batches(batches, self.schema)
+        if all(batch.schema == batches[0].schema for batch in batches):
+            return pa.Table.from_batches(batches)
+        tables = (pa.Table.from_batches([batch]) for batch in batches)
+        return pa.concat_tables(tables, promote_options="permissive")
+
+    def count(self) -> int:
+        """Count rows, decoding only what the predicate tests, and nothing where statistics do."""
+        return _Run(Scan(self.source, (), self.predicate, self.limit), Recorder()).count()
+
+    def explain(self) -> Profile:
+        """Return what a run would prune and decide at first, reading footers but no rows."""
+        plan = Profile()
+        _Run(self, Recorder([plan])).predict()
+        return plan
+
+
+class _Run:
+    """One execution of a scan."""
+
+    def __init__(self, scan: Scan, recorder: Recorder) -> None:
+        self._scan = scan
+        self._recorder = recorder
+        self._settings = scan.source.settings
+        self._binder = Binder(scan.source.columns, scan.output, scan.follow_file_layout)
+        self._runner = RowGroupRunner(scan.source, scan.limit, recorder)
+        self._threads = max(self._settings.window, os.cpu_count() or 1)
+        self._may_stop_early = scan.limit is not None
+
+    def batches(self, streaming: bool) -> Generator[pa.RecordBatch, None, None]:
+        wanted = self._scan.limit
+        if wanted == 0:
+            return
+        with self._pool() as pool:
+            for batch in self._run(pool, self._work(pool, self._files()), streaming):
+                if wanted is not None and (wanted := wanted - batch.num_rows) <= 0:
+                    # Before the last batch, because its consumer need not come back for more.
+                    self._runner.warn_if_unaided()
+                    yield batch.slice(0, batch.num_rows + wanted)
+                    return
+                yield batch
+        self._runner.warn_if_unaided()
+
+    def count(self) -> int:
+        limit = self._scan.limit
+        total = 0
+
+        def undecided_files() -> Iterator[LiveFile]:
+            nonlocal total
+            for file in self._files():
+                if limit is not None and total >= limit:
+                    return
+                if file.predicate == TRUE and file.task.row_count and not file.task.load_deletes:
+                    total += file.task.row_count
+                    self._recorder.add(files_answered=1)
+                else:
+                    yield file
+
+        with self._pool() as pool:
+            for batch in self._run(pool, self._work(pool, undecided_files()), streaming=False):
+                total += batch.num_rows
+                if limit is not None and total >= limit:
+                    break
+        self._runner.warn_if_unaided()
+        return total if limit is None else min(total, limit)
+
+    def predict(self) -> None:
+        with self._pool() as pool:
+            for file, task in self._work(pool, self._files()):
+                self._runner.predict(file, task)
+
+    @contextmanager
+    def _pool(self) -> Iterator[ThreadPoolExecutor]:
+        pool = ThreadPoolExecutor(self._threads, thread_name_prefix="lakehouse-offload")
+        try:
+            yield pool
+        finally:
+            # Calls in flight are not waited for: a frozen OSD must not hold up an interrupt.
+            self._runner.stopped.set()
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _files(self) -> Iterator[LiveFile]:
+        return live_files(self._scan.source, self._scan.predicate, self._recorder)
+
+    def _work(self, pool: ThreadPoolExecutor, files: Iterable[LiveFile]) -> Iterator[Work]:
+        opened = run_ahead(
+            pool, self._open, files, max_items=self._threads, slow_start=self._may_stop_early
+        )
+        for file in opened:
+            for group in file.route.parquet.row_groups:
+                if task := file.task_for(group):
+                    yield file, task
+                else:
+                    self._recorder.add(row_groups_pruned=1)
+
+    def _open(self, live: LiveFile) -> OpenFile:
+        stored = self._scan.source.open(live.task.location)
+        file = OpenFile(live, stored, self._binder, self._settings)
+        self._recorder.add(files_scanned=1, bytes_received=stored.bytes_read)
+        if file.is_regrouped and self._settings.mode == "auto":
+            tasks = filter(None, map(file.task_for, file.route.parquet.row_groups))
+            declined = sum(not self._runner.policy.prefers_offload(task) for task in tasks)
+            if 2 * declined > len(file.route.parquet.row_groups):
+                file.ignore_copy()
+        return file
+
+    def _run(
+        self, pool: ThreadPoolExecutor, work: Iterable[Work], streaming: bool
+    ) -> Iterator[pa.RecordBatch]:
+        def start(item: Work) -> Iterable[pa.RecordBatch]:
+            """Scan a row group, or as much of it as a streaming scan may hold."""
+            batches = self._runner.batches(*item)
+            ready, size = [], 0
+            for batch in batches:
+                ready.append(batch)
+                if streaming and (size := size + batch.get_total_buffer_size()) >= _PIECE_BYTES:
+                    return chain(ready, batches)
+            return ready
+
+        def weigh(item: Work) -> float:
+            kernel = item[1].kernel
+            rows_bytes = self._runner.policy.share(item[1]) * kernel.output_decoded_bytes
+            return kernel.stored_bytes + (min(rows_bytes, _PIECE_BYTES) if streaming else 0)
+
+        results = run_ahead(
+            pool,
+            start,
+            work,
+            max_items=self._threads if streaming else 4 * self._threads,
+            slow_start=self._may_stop_early,
+            weigh=weigh,
+            max_weight=_STREAM_BYTES if streaming else _FETCH_BYTES,
+        )
+        return chain.from_iterable(results)
+
+
+def _check(
+    source: Source, output: Sequence[Column], predicate: Predicate, limit: int | None
+) -> None:
+    if limit is not None and not (isinstance(limit, int) and limit >= 0):
+        raise InvalidInputError(f"the limit is {limit!r}; use a whole number, zero or more")
+    if depth_of(predicate) > MAX_PREDICATE_DEPTH:
+        raise UnsupportedError(f"the filter nests AND and OR more than {MAX_PREDICATE_DEPTH} deep")
+    for path in paths_of(predicate):
+        find_column(source.columns, path)
+    level = list(output)
+    for _ in range(MAX_SCHEMA_DEPTH):
+        if not (level := [child for column in level for child in column.children]):
+            return
+    raise UnsupportedError(f"a column of {source.name} nests more than {MAX_SCHEMA_DEPTH} deep")

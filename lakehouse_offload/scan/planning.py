@@ -1,0 +1,156 @@
+"""From file tasks to row-group tasks: pruning by statistics, then binding to each file."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from lakehouse_offload import _native
+from lakehouse_offload.scan.binding import Binding, in_file_layout
+from lakehouse_offload.scan.columns import Column, Path
+from lakehouse_offload.scan.footer import ParquetFile, RowGroup, decoding
+from lakehouse_offload.scan.predicate import FALSE, TRUE, Predicate, all_of, conjuncts, paths_of
+from lakehouse_offload.scan.profiling import Recorder
+from lakehouse_offload.scan.source import Deletes, FileTask, PrunedFiles, Source
+from lakehouse_offload.scan.statistics import Bounds, BoundsLookup, estimate_selectivity, simplify
+from lakehouse_offload.scan.values import is_bytes, to_values
+
+# Testing a string costs about this many times what testing a number does.
+_BYTES_COST = 4
+
+
+@dataclass(frozen=True)
+class LiveFile:
+    """A file that may hold matching rows."""
+
+    task: FileTask
+    predicate: Predicate
+    """What the file's statistics leave to be tested."""
+
+
+def live_files(source: Source, predicate: Predicate, recorder: Recorder) -> Iterator[LiveFile]:
+    started = time.perf_counter()
+    for task in source.plan(predicate):
+        if isinstance(task, PrunedFiles):
+            recorder.add(files_pruned=task.count)
+        elif task.row_count == 0 or (rest := simplify(predicate, file_bounds(task))) == FALSE:
+            recorder.add(files_pruned=1)
+        else:
+            recorder.add(planning_seconds=time.perf_counter() - started)
+            yield LiveFile(task, rest)
+            started = time.perf_counter()
+    recorder.add(planning_seconds=time.perf_counter() - started)
+
+
+def file_bounds(task: FileTask) -> BoundsLookup:
+    """Return a lookup in a file's partition values, then in its statistics."""
+    known: dict[Path, Bounds] = {}
+
+    def bounds_of(path: Path) -> Bounds:
+        if path not in known:
+            value = task.constants.get(path)
+            known[path] = task.bounds(path) if value is None else _bounds_of_scalar(value)
+        return known[path]
+
+    return bounds_of
+
+
+def _bounds_of_scalar(value: pa.Scalar) -> Bounds:
+    if not value.is_valid:
+        return Bounds.of_constant(None)
+    plain = value.value if isinstance(value, pa.ExtensionScalar) else value
+    return Bounds.of_constant(to_values(pa.repeat(plain, 1))[0])
+
+
+@dataclass(frozen=True)
+class RowGroupTask:
+    group: RowGroup
+    kernel: _native.RowGroupScan
+    live_rows: int
+    selectivity: float
+    """The share of live rows that statistics suggest will match."""
+    filtered: bool
+
+
+class Binder:
+    """Binds one scan to each schema that its files have, once."""
+
+    def __init__(
+        self, columns: Sequence[Column], output: Sequence[Column], follow_file_layout: bool
+    ) -> None:
+        self._columns = tuple(columns)
+        self._output = output
+        self._follow_file_layout = follow_file_layout
+        self._bindings: dict[object, Binding] = {}
+        self._lock = threading.Lock()
+        self.reads_nanoseconds = any(map(_has_nanoseconds, columns))
+
+    def bind(
+        self, parquet: ParquetFile, task: FileTask, predicate: Predicate, extra: tuple[Column, ...]
+    ) -> Binding:
+        tested, partition_paths = tuple(paths_of(predicate)), tuple(task.constants)
+        key = (parquet.schema_key, tested, partition_paths, extra)
+        with self._lock:
+            if key not in self._bindings:
+                output = self._output
+                if self._follow_file_layout:
+                    output = in_file_layout(output, list(parquet.written_schema))
+                self._bindings[key] = Binding(
+                    parquet, self._columns + extra, output, tested, partition_paths
+                )
+            return self._bindings[key]
+
+
+def _has_nanoseconds(column: Column) -> bool:
+    return getattr(column.type, "unit", None) == "ns" or any(map(_has_nanoseconds, column.children))
+
+
+class FilePlan:
+    """A scan of one file, laid out as `parquet` says: the file itself, or a copy of it."""
+
+    def __init__(
+        self, file: LiveFile, deletes: Deletes, parquet: ParquetFile, binder: Binder
+    ) -> None:
+        self.parquet = parquet
+        self._predicate = all_of(
+            [file.predicate, simplify(deletes.survivors, file_bounds(file.task))]
+        )
+        self._binding = binder.bind(parquet, file.task, self._predicate, deletes.columns)
+        self._projection = self._binding.projection(file.task.constants)
+        self._bounds = self._binding.row_group_bounds(parquet, file.task.constants)
+        self._deleted = (
+            _native.Positions(deletes.positions.serialize()) if deletes.positions else None
+        )
+
+    def row_group_task(self, group: RowGroup) -> RowGroupTask | None:
+        """Return None if the row group can hold no live, matching row."""
+
+        def bounds_of(path: Path) -> Bounds:
+            return self._bounds[path][group.index]
+
+        predicate = simplify(self._predicate, bounds_of)
+        if predicate == FALSE:
+            return None
+        dead_rows, deleted = (
+            self._deleted.within(group.first_row, group.row_count) if self._deleted else (0, b"")
+        )
+        if dead_rows >= group.row_count:
+            return None
+        terms = sorted(conjuncts(predicate), key=lambda term: self._rank(term, bounds_of))
+        filters = [self._binding.filter(term) for term in terms]
+        with decoding(self.parquet.location):
+            kernel = _native.RowGroupScan(
+                self.parquet.native, group.index, self._projection, filters, deleted
+            )
+        selectivity = estimate_selectivity(predicate, bounds_of)
+        return RowGroupTask(
+            group, kernel, group.row_count - dead_rows, selectivity, predicate != TRUE
+        )
+
+    def _rank(self, term: Predicate, bounds_of: BoundsLookup) -> float:
+        """Cheap tests that drop many rows go first."""
+        types = self._binding.types
+        cost = sum(_BYTES_COST if is_bytes(types[path]) else 1 for path in paths_of(term))
+        return cost / max(1 - estimate_selectivity(term, bounds_of), 1e-9)

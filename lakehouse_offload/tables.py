@@ -1,0 +1,42 @@
+"""The public functions that take a table of any format."""
+
+from collections.abc import Mapping
+from typing import Any, overload
+
+import deltalake
+from pyiceberg.table import Table
+
+from lakehouse_offload.dataset.dataset import SourceDataset
+from lakehouse_offload.delta import table as delta
+from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.iceberg import table as iceberg
+from lakehouse_offload.scan.source import Source
+
+Properties = Mapping[str, str] | None
+
+
+@overload
+def offload(table: Table, properties: Properties = None) -> iceberg.OffloadedTable: ...
+@overload
+def offload(table: deltalake.DeltaTable, properties: Properties = None) -> delta.DeltaTable: ...
+def offload(table: Any, properties: Properties = None) -> Any:
+    """Return a handle on a pyiceberg or deltalake table whose scans are offloaded."""
+    if isinstance(table, Table):
+        return iceberg.offload_table(table, properties)
+    if isinstance(table, deltalake.DeltaTable):
+        return delta.offload_table(table, properties)
+    raise InvalidInputError(
+        f"expected a pyiceberg Table or a deltalake.DeltaTable, not {type(table).__name__}"
+    )
+
+
+def source_of(table: Any) -> Source:
+    """Return what a read of a table, or of one of our datasets, sees now."""
+    if isinstance(table, SourceDataset):
+        return table.source
+    return offload(table).source()
+
+
+def to_dataset(table: Any) -> SourceDataset:
+    """Return the table's current rows as a pyarrow Dataset, for DuckDB, Polars and pyarrow."""
+    return table if isinstance(table, SourceDataset) else SourceDataset(source_of(table))
