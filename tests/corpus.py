@@ -18,9 +18,9 @@ else:
     load = None
 
 
-def cases(table_format):
+def cases(table_format, keep=lambda case: True):
     """Return pytest parameters: one for each case, or one that skips."""
     if load is None:
         return [pytest.param(None, marks=pytest.mark.skip(reason=f"no corpus at {ROOT}"))]
-    found = [case for case in load.cases(ROOT) if case["format"] == table_format]
+    found = [case for case in load.cases(ROOT) if case["format"] == table_format and keep(case)]
     return [pytest.param(case, id=case["name"]) for case in found]

@@ -85,7 +85,7 @@ def _decompressed(block: bytes, codec_name: str) -> bytes:
 def _reader(avro_schema: str, kind: RecordKind) -> Reader:
     written = AvroSchemaConversion().avro_to_iceberg(json.loads(avro_schema, object_hook=_plain))
     resolver = _Resolver(kind.classes, kind.enumerations)
-    return visit_with_partner(written, kind.schema, resolver, SchemaPartnerAccessor())  # type: ignore
+    return visit_with_partner(written, kind.schema, resolver, _Partners())  # type: ignore
 
 
 def _plain(node: dict[str, Any]) -> dict[str, Any]:
@@ -94,6 +94,24 @@ def _plain(node: dict[str, Any]) -> dict[str, Any]:
     if logical == "timestamp-nanos" or (logical == "uuid" and node["type"] == "string"):
         del node["logicalType"]
     return node
+
+
+class _Partners(SchemaPartnerAccessor):
+    """Skips nested fields that the schema being read lacks, as early writers' `sort_columns`."""
+
+    def field_partner(
+        self, partner: IcebergType | None, field_id: int, field_name: str
+    ) -> IcebergType | None:
+        return None if partner is None else super().field_partner(partner, field_id, field_name)
+
+    def list_element_partner(self, partner_list: IcebergType | None) -> IcebergType | None:
+        return None if partner_list is None else super().list_element_partner(partner_list)
+
+    def map_key_partner(self, partner_map: IcebergType | None) -> IcebergType | None:
+        return None if partner_map is None else super().map_key_partner(partner_map)
+
+    def map_value_partner(self, partner_map: IcebergType | None) -> IcebergType | None:
+        return None if partner_map is None else super().map_value_partner(partner_map)
 
 
 class _ExactDoubleReader(DoubleReader):

@@ -79,6 +79,7 @@ def load_catalog(name: str | None = None, **properties: Any) -> OffloadedCatalog
 @contextmanager
 def _loading(catalog_name: str, identifier: str | Identifier) -> Iterator[None]:
     name = identifier if isinstance(identifier, str) else ".".join(identifier)
+    hint = "" if "." in name else "; name it as namespace.table"
     try:
         yield
     except OffloadError:
@@ -88,7 +89,6 @@ def _loading(catalog_name: str, identifier: str | Identifier) -> Iterator[None]:
         exceptions.NoSuchNamespaceError,
         exceptions.NoSuchIdentifierError,
     ) as error:
-        hint = "" if "." in name else "; name it as namespace.table"
         missing = (
             "Table" if isinstance(error, exceptions.NoSuchTableError) else "Namespace of table"
         )
@@ -97,5 +97,8 @@ def _loading(catalog_name: str, identifier: str | Identifier) -> Iterator[None]:
     except exceptions.ValidationError as error:
         message = f"pyiceberg cannot read the metadata of {name}: {error}"
         raise error_like(UnsupportedError, type(error), message) from error
+    except ValueError as error:
+        message = f"cannot load {name}: {error}{hint}"
+        raise error_like(InvalidInputError, type(error), message) from error
     except OSError as error:
         raise error_like(UnreadableError, type(error), f"cannot load {name}: {error}") from error

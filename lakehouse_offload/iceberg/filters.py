@@ -21,6 +21,7 @@ from lakehouse_offload.iceberg.selection import ColumnNames
 from lakehouse_offload.scan.columns import Column, Path
 from lakehouse_offload.scan.predicate import (
     FALSE,
+    MAX_PREDICATE_DEPTH,
     TRUE,
     HasSignBit,
     In,
@@ -35,9 +36,6 @@ from lakehouse_offload.scan.predicate import (
 )
 from lakehouse_offload.scan.source import Source
 from lakehouse_offload.scan.values import compare, is_bytes, is_in
-
-MAX_NESTING = 48
-"""How often AND and OR may alternate. Chains of one of them have no limit."""
 
 _OPERATORS: dict[type, Operator] = {
     iceberg.LessThan: "<",
@@ -66,9 +64,9 @@ def parse_filter(
 
 def _translate(root: BooleanExpression, negated: bool, names: ColumnNames, depth: int) -> Predicate:
     """Walk one run of ANDs, or of ORs, in a loop. Only a change between the two recurses."""
-    if depth > MAX_NESTING:
+    if depth > MAX_PREDICATE_DEPTH:
         raise UnsupportedError(
-            f"the filter nests AND within OR more than {MAX_NESTING} levels deep; flatten it"
+            f"the filter nests AND within OR more than {MAX_PREDICATE_DEPTH} levels deep; flatten it"
         )
     terms, pending = [], [(root, negated)]
     conjunction = None

@@ -23,6 +23,7 @@ from lakehouse_offload.scan.columns import (
 )
 
 _NAME_MAPPING_PROPERTY = "schema.name-mapping.default"
+_ROOT_ID = -1
 _CONTAINERS = {
     StructType: pa.struct([]),
     ListType: pa.large_list(pa.null()),
@@ -120,24 +121,32 @@ def _stored_names(metadata: TableMetadata) -> dict[int, list[str]]:
         raise UnreadableError(
             f"the table property {_NAME_MAPPING_PROPERTY} is malformed: {error}"
         ) from error
-    if mapping is not None:
-        return dict(_mapped_names(mapping.root))
-    # Without a mapping, a name means the first field that bore it.
+    parent_ids: dict[int, int] = {}
     first_bearers: dict[tuple[int, str], int] = {}
     for schema in sorted(metadata.schemas, key=lambda schema: schema.schema_id):
-        pending = [(-1, field) for field in schema.fields]
+        pending = [(_ROOT_ID, field) for field in schema.fields]
         while pending:
             parent_id, field = pending.pop()
+            parent_ids[field.field_id] = parent_id
             first_bearers.setdefault((parent_id, field.name), field.field_id)
             pending.extend((field.field_id, child) for child in _children(field.field_type))
+    if mapping is not None:
+        mapped = list(_mapped_fields(mapping.root, _ROOT_ID))
+        # Some migrations from Hive made the mapping before the table's fields got their final ids.
+        if all(parent_ids.get(field_id, parent) == parent for field_id, parent, _ in mapped):
+            return {field_id: names for field_id, _, names in mapped}
+    # Without a usable mapping, a name means the first field that bore it.
     names: dict[int, list[str]] = {}
     for (_, name), field_id in first_bearers.items():
         names.setdefault(field_id, []).append(name)
     return names
 
 
-def _mapped_names(fields: Iterable[MappedField]) -> Iterator[tuple[int, list[str]]]:
+def _mapped_fields(
+    fields: Iterable[MappedField], parent_id: int
+) -> Iterator[tuple[int, int, list[str]]]:
+    """Yield the id, the parent's id and the names of each field."""
     for field in fields:
         if field.field_id is not None:
-            yield field.field_id, field.names
-        yield from _mapped_names(field.fields)
+            yield field.field_id, parent_id, field.names
+            yield from _mapped_fields(field.fields, field.field_id)

@@ -46,6 +46,7 @@ class IcebergSource:
         self.metadata = table.metadata
         self.io = table.io
         self.name = table_name(table)
+        self.root = self.metadata.location.rstrip("/")
         if snapshot_id is None:
             self.snapshot = self.metadata.current_snapshot()
         else:

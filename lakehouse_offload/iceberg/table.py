@@ -13,6 +13,7 @@ from lakehouse_offload.iceberg.filter_text import to_expression
 from lakehouse_offload.iceberg.mixins import mix_into
 from lakehouse_offload.iceberg.scan import OffloadedAppendScan, OffloadedScan
 from lakehouse_offload.iceberg.source import IcebergSource
+from lakehouse_offload.iceberg.transaction import AlignedTransaction
 from lakehouse_offload.scan.source import Source
 from lakehouse_offload.settings import Settings
 
@@ -45,6 +46,10 @@ class OffloadedTable(Table):
         scan = mix_into(plain, OffloadedAppendScan)
         scan.table = self
         return scan
+
+    def transaction(self) -> AlignedTransaction:
+        """Return pyiceberg's transaction, writing aligned files. Every write starts here."""
+        return AlignedTransaction(self, self.offload_settings)
 
     def to_polars(self) -> "pl.LazyFrame":
         """Return a lazy frame whose projections and filters are offloaded."""

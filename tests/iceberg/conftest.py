@@ -1,0 +1,38 @@
+"""Catalogs for small tables, and the two sides that can do a scan's work."""
+
+import pyarrow as pa
+import pytest
+
+import lakehouse_offload as lo
+
+
+@pytest.fixture
+def catalog_properties(tmp_path):
+    return {"uri": f"sqlite:///{tmp_path}/catalog.db", "warehouse": f"file://{tmp_path}"}
+
+
+@pytest.fixture
+def catalog(catalog_properties):
+    with lo.load_catalog("test", **catalog_properties) as loaded:
+        loaded.create_namespace("db")
+        yield loaded
+
+
+@pytest.fixture
+def create(catalog):
+    """Return a function that makes `db.t` with pyiceberg from columns of values."""
+
+    def create(**columns):
+        rows = pa.table(columns)
+        table = catalog.create_table("db.t", rows.schema)
+        table.append(rows)
+        return table
+
+    return create
+
+
+@pytest.fixture
+def offload(side):
+    """Return a function that wraps a table, so that the client or real OSDs read all of it."""
+    with side.reading():
+        yield lambda table: side.place(lo.offload(table, side.properties))

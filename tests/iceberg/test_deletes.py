@@ -1,0 +1,151 @@
+"""Position deletes, deletion vectors and equality deletes."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from pyiceberg import types as t
+from pyiceberg.schema import Schema
+
+import lakehouse_offload as lo
+from lakehouse_offload.scan.predicate import TRUE, In, KeyIn
+from tests.iceberg.answers import schema_of
+from tests.iceberg.builder import TableBuilder
+from tests.iceberg.samples import NAN
+
+SCHEMA = schema_of(id=t.IntegerType(), name=t.StringType(), part=t.IntegerType())
+
+
+def rows(*ids):
+    return [{"id": n, "name": None if n % 4 == 3 else f"n{n % 4}", "part": n % 2} for n in ids]
+
+
+def ids(table, row_filter="true"):
+    found = table.scan(row_filter, ("id",)).to_arrow()["id"].to_pylist()
+    assert table.scan(row_filter).count() == len(found)
+    return sorted(found)
+
+
+@pytest.fixture
+def built(tmp_path):
+    return TableBuilder(tmp_path, SCHEMA, row_group_rows=3)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_positions_across_files_and_row_groups(offload, tmp_path, version):
+    built = TableBuilder(tmp_path, SCHEMA, version, row_group_rows=3)
+    built.append(rows(*range(8)))
+    built.append(rows(8, 9))
+    built.delete_positions(lambda row: row["id"] in (0, 3, 4, 5, 9))
+    built.delete_positions(lambda row: row["id"] in (5, 7))
+    table = offload(built.table())
+    assert ids(table) == [1, 2, 6, 8]
+    assert ids(table, "id > 2") == [6, 8]
+    assert table.scan(snapshot_id=2).count() == 10
+
+
+def test_equality_deletes_spare_later_rows(offload, built):
+    built.append(rows(0, 1, 2))
+    built.delete_keys(["id"], rows(1, 2))
+    built.append(rows(2))
+    assert ids(offload(built.table())) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("names", "deleted", "expected"),
+    [
+        (["name"], [3], [0, 1, 2, 4, 5, 6]),
+        (["name"], [1], [0, 2, 3, 4, 6, 7]),
+        (["name"], [1, 3], [0, 2, 4, 6]),
+        (["name", "part"], [0, 3], [1, 2, 5, 6]),
+        (["name", "id"], [3, 4], [0, 1, 2, 5, 6, 7]),
+    ],
+)
+def test_null_keys_equal_nulls_only(offload, built, names, deleted, expected):
+    built.append(rows(*range(8)))
+    built.delete_keys(names, rows(*deleted))
+    assert ids(offload(built.table())) == expected
+
+
+@pytest.mark.parametrize(("everywhere", "expected"), [(True, [2]), (False, [1, 2])])
+def test_a_partition_limits_its_equality_deletes(offload, built, everywhere, expected):
+    built.partition_by(("part", "identity"))
+    built.append(rows(0, 1, 2))
+    keys = [{"id": 0, "part": 0}, {"id": 1, "part": 0}]
+    built.delete_keys(["id"], keys, everywhere)
+    assert ids(offload(built.table())) == expected
+
+
+def test_a_key_that_was_dropped_and_whose_name_was_reused(offload, built):
+    built.append(rows(0, 1, 2, 3))
+    built.delete_keys(["name"], rows(1))
+    built.evolve(Schema(SCHEMA.fields[0], t.NestedField(9, "name", t.LongType())))
+    assert ids(offload(built.table()), "name is null") == [0, 2, 3]
+
+
+def test_a_dropped_key_that_only_the_partition_holds(offload, built):
+    built.partition_by(("part", "identity"))
+    built.append(rows(0, 1, 2, 3), omit=["part"])
+    built.partition_by()
+    built.delete_keys(["id", "part"], [{"id": 1, "part": 1}, {"id": 2, "part": 1}])
+    built.evolve(SCHEMA.select("id"))
+    assert ids(offload(built.table())) == [0, 2, 3]
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_a_nested_key(offload, tmp_path, dropped):
+    key, other = t.NestedField(3, "key", t.IntegerType()), t.NestedField(4, "other", t.LongType())
+    built = TableBuilder(tmp_path, schema_of(id=t.IntegerType(), s=t.StructType(key, other)))
+    structs = [{"key": 1, "other": 5}, {"key": 2, "other": 6}, {"key": None, "other": 7}, None]
+    built.append([{"id": n, "s": s} for n, s in enumerate(structs)])
+    built.delete_keys(["s.key"], [{"s": {"key": 1}}, {"s": None}])
+    kept = [] if dropped else [t.NestedField(3, "renamed", t.LongType())]
+    built.evolve(schema_of(id=t.IntegerType(), s=t.StructType(other, *kept)))
+    found = offload(built.table()).scan(selected_fields=("id", "s.other")).to_arrow()
+    assert found.to_pylist() == [{"id": 1, "s": {"other": 6}}]
+
+
+def test_a_nan_key_deletes_nan(offload, tmp_path):
+    built = TableBuilder(tmp_path, schema_of(id=t.IntegerType(), x=t.DoubleType()))
+    built.append([{"id": n, "x": x} for n, x in enumerate([1.0, NAN, 2.0, None])])
+    built.delete_keys(["x"], [{"x": NAN}, {"x": 2.0}])
+    assert ids(offload(built.table())) == [0, 3]
+
+
+def test_only_keys_that_a_file_may_hold_reach_the_kernel(built):
+    built.append(rows(10, 11, 12))
+    built.delete_keys(["id"], rows(1, 11, 100))
+    built.delete_keys(["id", "name"], rows(2, 12, 200))
+    (task,) = lo.offload(built.table()).source().plan(TRUE)
+    single, several = task.load_deletes().survivors.terms
+    assert In(("id",), (11,), negated=True) in single.terms
+    assert isinstance(several, KeyIn)
+    assert several.keys.num_rows == 1
+
+
+def test_each_delete_file_is_read_once(built, monkeypatch):
+    for start in (0, 10, 20):
+        built.append(rows(start, start + 1, start + 2))
+    built.delete_positions(lambda row: row["id"] % 10 == 0)
+    built.delete_keys(["id"], rows(1, 11, 21))
+    opened, new_input = Counter(), built.io.new_input
+    monkeypatch.setattr(built.io, "new_input", lambda it: opened.update([it]) or new_input(it))
+    assert lo.offload(built.table()).scan().to_arrow()["id"].to_pylist() == [2, 12, 22]
+    assert [n for location, n in opened.items() if location.endswith(".parquet")] == [1] * 5
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("damage", ["missing", "truncated", "zeroed"])
+def test_a_damaged_delete_file_is_an_error(tmp_path, version, damage):
+    built = TableBuilder(tmp_path, SCHEMA, version)
+    built.append(rows(0, 1))
+    built.delete_positions(lambda row: row["id"] == 0)
+    table = lo.offload(built.table())
+    (task,) = table.source().plan(TRUE)
+    file = Path(task.delete_entries[0].data_file.file_path)
+    content = file.read_bytes()
+    file.unlink()
+    if damage != "missing":
+        file.write_bytes(content[:-6] + (bytes(6) if damage == "zeroed" else b""))
+    with pytest.raises(lo.OffloadError, match=file.name):
+        table.scan().to_arrow()
