@@ -49,4 +49,6 @@ bench: setup
 
 interop: setup
 	@tools/setup java
+	.venv/bin/python -m pip install --quiet --no-compile --group interop
+	.venv/bin/python -m pip install --quiet --no-compile --group interop
 	.venv/bin/python -m pytest -m interop $(ARGS)

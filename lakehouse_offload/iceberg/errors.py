@@ -8,12 +8,15 @@ from lakehouse_offload.errors import OffloadError
 
 def error_like(ours: type, theirs: type, message: str) -> OffloadError:
     """Return an error that is an instance of both classes."""
-    error: OffloadError = (ours if issubclass(ours, theirs) else _both(ours, theirs))(message)
+    error: OffloadError = _both(ours, theirs)(message)
     return error
 
 
 @cache
 def _both(ours: type, theirs: type) -> type:
+    if issubclass(ours, theirs):
+        return ours
+
     def initialise(self: OffloadError, message: str) -> None:
         self.args = (message,)
 

@@ -66,7 +66,7 @@ def _translate(root: BooleanExpression, negated: bool, names: ColumnNames, depth
     """Walk one run of ANDs, or of ORs, in a loop. Only a change between the two recurses."""
     if depth > MAX_PREDICATE_DEPTH:
         raise UnsupportedError(
-            f"the filter nests AND within OR more than {MAX_PREDICATE_DEPTH} levels deep; flatten it"
+            f"the filter nests AND and OR more than {MAX_PREDICATE_DEPTH} levels deep; flatten it"
         )
     terms, pending = [], [(root, negated)]
     conjunction = None
