@@ -21,6 +21,10 @@ class ConflictError(OffloadError):
     """Another writer changed the table first. Nothing was committed; try again."""
 
 
+class UnknownOutcomeError(OffloadError):
+    """A change was sent, and may or may not take effect. Look before repeating it."""
+
+
 class NotOffloadableError(OffloadError):
     """Storage cannot do this work. A scan falls back to the client unless its mode is `always`."""
 

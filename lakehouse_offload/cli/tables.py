@@ -1,7 +1,8 @@
 """Opens what a TABLE or NAMESPACE argument names."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import deltalake
@@ -59,9 +60,14 @@ def open_table(name: str, version: int | None = None) -> Any:
 
 def open_tables(name: str) -> Iterator[Any]:
     """Yield the table of that name, or each table of the namespace and of those within it."""
+    return (open_one() for open_one in table_openers(name))
+
+
+def table_openers(name: str) -> Iterator[Callable[[], Any]]:
+    """Yield a function for each of those, so that one that cannot be loaded need not end it."""
     name = name.strip()
     if _is_location(name):
-        yield open_table(name)
+        yield partial(open_table, name)
         return
     catalog = open_catalog()
     try:
@@ -69,12 +75,13 @@ def open_tables(name: str) -> Iterator[Any]:
     except NoSuchTableError:
         table = None
     if table is not None:
-        yield table
+        yield lambda: table
         return
     namespaces = [tuple(name.split("."))]
     try:
         for namespace in namespaces:
-            yield from map(catalog.load_table, sorted(catalog.list_tables(namespace)))
+            for identifier in sorted(catalog.list_tables(namespace)):
+                yield partial(catalog.load_table, identifier)
             namespaces += [
                 inner
                 for inner in sorted(catalog.list_namespaces(namespace))

@@ -1,0 +1,260 @@
+"""pyiceberg's transaction, writing aligned files. Its snapshot producers commit and retry."""
+
+import uuid
+import warnings
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import pyarrow as pa
+from pyiceberg.expressions import AlwaysFalse, BooleanExpression
+from pyiceberg.io.pyarrow import (
+    _check_pyarrow_schema_compatible,
+    _dataframe_to_data_files,
+)
+from pyiceberg.manifest import (
+    DataFile,
+    ManifestContent,
+    ManifestEntry,
+    ManifestEntryStatus,
+    ManifestFile,
+)
+from pyiceberg.schema import Schema
+from pyiceberg.table import ALWAYS_TRUE, DOWNCAST_NS_TIMESTAMP_TO_US_ON_WRITE, Table, Transaction
+from pyiceberg.table.refs import MAIN_BRANCH
+from pyiceberg.table.snapshots import Operation
+from pyiceberg.table.update import UpdatesAndRequirements
+from pyiceberg.table.update.snapshot import _OverwriteFiles
+from pyiceberg.transforms import IdentityTransform
+from pyiceberg.typedef import EMPTY_DICT
+from pyiceberg.utils.config import Config
+
+from lakehouse_offload.errors import InvalidInputError, UnsupportedError
+from lakehouse_offload.iceberg.commit import table_at
+from lakehouse_offload.iceberg.filter_text import to_expression
+from lakehouse_offload.iceberg.filters import parse_filter
+from lakehouse_offload.iceberg.manifests import live_entries, manifests_of
+from lakehouse_offload.iceberg.metrics import data_file_of
+from lakehouse_offload.iceberg.snapshots import entries_of
+from lakehouse_offload.iceberg.source import IcebergSource
+from lakehouse_offload.iceberg.tasks import IcebergFileTask
+from lakehouse_offload.iceberg.writer import IcebergWriter
+from lakehouse_offload.scan.columns import FIELD_ID_KEY, child_fields, nested_type
+from lakehouse_offload.scan.executor import Scan
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.writing.conform import conformed
+from lakehouse_offload.writing.rereading import SomeFiles, not_true
+
+Rows: TypeAlias = pa.Table | pa.RecordBatchReader
+
+
+class AlignedTransaction(Transaction):
+    """`upsert` needs no override: it is built on `overwrite` and `append`."""
+
+    def __init__(self, table: Table, settings: Settings) -> None:
+        super().__init__(table)
+        self._settings = settings
+
+    def append(
+        self,
+        df: Rows,
+        snapshot_properties: dict[str, str] = EMPTY_DICT,
+        branch: str | None = MAIN_BRANCH,
+    ) -> None:
+        self._check(df, branch)
+        self._append_files(self._written(df), snapshot_properties, branch)
+
+    def overwrite(
+        self,
+        df: Rows,
+        overwrite_filter: BooleanExpression | str = ALWAYS_TRUE,
+        snapshot_properties: dict[str, str] = EMPTY_DICT,
+        case_sensitive: bool = True,
+        branch: str | None = MAIN_BRANCH,
+    ) -> None:
+        self._check(df, branch)
+        parse_filter(self._writer().source, overwrite_filter, case_sensitive)
+        # Rows are written first, so that bad ones cannot leave a lone delete staged.
+        files = self._written(df)
+        if overwrite_filter != AlwaysFalse():
+            self.delete(
+                overwrite_filter, snapshot_properties, case_sensitive, branch, Operation.OVERWRITE
+            )
+        self._append_files(files, snapshot_properties, branch)
+
+    def dynamic_partition_overwrite(
+        self,
+        df: pa.Table,
+        snapshot_properties: dict[str, str] = EMPTY_DICT,
+        branch: str | None = MAIN_BRANCH,
+    ) -> None:
+        metadata = self.table_metadata
+        fields = metadata.spec().fields
+        if not fields or any(field.transform != IdentityTransform() for field in fields):
+            raise InvalidInputError(
+                "a dynamic overwrite needs a table that is partitioned by identity transforms "
+                "only; use overwrite() with a filter"
+            )
+        self._check(df, branch)
+        if files := self._written(df):
+            names = [str(metadata.schema().find_column_name(field.source_id)) for field in fields]
+            partitions = self._build_partition_predicate({file.partition for file in files}, names)
+            self.delete(partitions, snapshot_properties, True, branch, Operation.OVERWRITE)
+            self._append_files(files, snapshot_properties, branch)
+
+    def delete(
+        self,
+        delete_filter: str | BooleanExpression,
+        snapshot_properties: dict[str, str] = EMPTY_DICT,
+        case_sensitive: bool = True,
+        branch: str | None = MAIN_BRANCH,
+        _isolation_operation: Operation | None = None,
+    ) -> None:
+        """Remove just the rows that a scan with this filter returns, by rewriting their files."""
+        self._check_writable(branch)
+        removed, added = self._without_matches(delete_filter, case_sensitive, branch)
+        with _SwapFiles(
+            operation=Operation.OVERWRITE if added else Operation.DELETE,
+            transaction=self,
+            io=self._table.io,
+            snapshot_properties=snapshot_properties,
+            branch=branch,
+        ) as swap:
+            swap._isolation_operation = _isolation_operation or Operation.DELETE
+            swap.delete_by_predicate(to_expression(delete_filter), case_sensitive)
+            for data_file in removed:
+                swap.delete_data_file(data_file)
+            for data_file in added:
+                swap.append_data_file(data_file)
+        if not removed:
+            warnings.warn("Delete operation did not match any records", stacklevel=2)
+
+    def _without_matches(
+        self, row_filter: str | BooleanExpression, case_sensitive: bool, branch: str | None
+    ) -> tuple[list[DataFile], list[DataFile]]:
+        """Return the files that hold matching rows, and new ones with their other rows."""
+        current = self._writer().source
+        predicate = parse_filter(current, row_filter, case_sensitive)
+        head = current.metadata.snapshot_by_name(branch) if branch else None
+        if head is None:
+            return [], []
+        source = IcebergSource(current.table, current.settings, head.snapshot_id, current.schema)
+        removed, added = [], []
+        for task in source.plan(predicate):
+            if not isinstance(task, IcebergFileTask):
+                continue
+            file = SomeFiles(source, [task])
+            if Scan(file, [], predicate).count():
+                removed.append(task.entry.data_file)
+                kept = Scan(file, source.columns, not_true(predicate), follow_file_layout=True)
+                added += self._files(kept.batches())
+        return removed, added
+
+    def _writer(self) -> IcebergWriter:
+        return IcebergWriter(table_at(self._table, self.table_metadata), self._settings)
+
+    def _check_writable(self, branch: str | None) -> None:
+        metadata = self.table_metadata
+        if metadata.format_version >= 3:
+            raise UnsupportedError("cannot write Iceberg format version 3; write with Spark")
+        ref = metadata.refs.get(branch or "")
+        if ref and ref.snapshot_ref_type != "branch":
+            raise InvalidInputError(f"{branch} is a tag, not a branch; write to a branch")
+
+    def _check(self, df: Rows, branch: str | None) -> None:
+        self._check_writable(branch)
+        if not isinstance(df, pa.Table | pa.RecordBatchReader):
+            raise InvalidInputError(
+                f"Expected pa.Table or pa.RecordBatchReader, got: {type(df).__name__}"
+            )
+        metadata = self.table_metadata
+        downcast = Config().get_bool(DOWNCAST_NS_TIMESTAMP_TO_US_ON_WRITE) or False
+        try:
+            _check_pyarrow_schema_compatible(
+                metadata.schema(), df.schema, downcast, metadata.format_version
+            )
+        except ValueError as error:
+            raise InvalidInputError(str(error)) from error
+
+    def _written(self, df: Rows) -> list[DataFile]:
+        batches = df.to_batches() if isinstance(df, pa.Table) else df
+        schema = self.table_metadata.schema()
+        if all(map(_has_ids, df.schema)):  # Then pyiceberg matches fields by id, not by name.
+            kind = pa.struct([_renamed(field, schema) for field in df.schema])
+            if kind != pa.struct(df.schema):
+                views = (batch.to_struct_array().view(kind) for batch in batches)
+                batches = map(pa.RecordBatch.from_struct_array, views)
+        return self._files(batches)
+
+    def _files(self, batches: Iterable[pa.RecordBatch]) -> list[DataFile]:
+        writer = self._writer()
+        metadata = writer.source.metadata
+        try:
+            _ = writer.store
+        except UnsupportedError:  # Not a store that Ceph could be behind: nothing to align to.
+            rows = list(conformed(batches, writer.source.columns))
+            table = pa.Table.from_batches(rows) if rows else None
+            return list(_dataframe_to_data_files(metadata, table, self._table.io)) if table else []
+        return [data_file_of(new, metadata) for new in writer.write(batches, str(uuid.uuid4()))]
+
+    def _append_files(
+        self, files: list[DataFile], snapshot_properties: dict[str, str], branch: str | None
+    ) -> None:
+        with self._append_snapshot_producer(snapshot_properties, branch) as producer:
+            for data_file in files:
+                producer.append_data_file(data_file)
+
+
+class _SwapFiles(_OverwriteFiles):
+    """Finds files by path alone, where pyiceberg's partition filters miss NaN and old specs."""
+
+    def _commit(self) -> UpdatesAndRequirements:
+        return super()._commit() if self._deleted_data_files else ((), ())
+
+    def _build_delete_files_partition_predicate(self) -> None:
+        pass
+
+    def _deleted_entries(self) -> list[ManifestEntry]:
+        deleted = [
+            ManifestEntry.from_args(
+                status=ManifestEntryStatus.DELETED,
+                snapshot_id=self.snapshot_id,
+                sequence_number=entry.sequence_number,
+                file_sequence_number=entry.file_sequence_number,
+                data_file=entry.data_file,
+            )
+            for entry in entries_of(self._io, self._old_manifests(), ManifestContent.DATA)
+            if entry.data_file in self._deleted_data_files
+        ]
+        self._validate_required_deletes(deleted)
+        return deleted
+
+    def _existing_manifests(self) -> list[ManifestFile]:
+        manifests = []
+        for manifest in self._old_manifests():
+            entries = live_entries(self._io, manifest)
+            kept = [entry for entry in entries if entry.data_file not in self._deleted_data_files]
+            if kept and len(kept) < len(entries):
+                with self.new_manifest_writer(self.spec(manifest.partition_spec_id)) as writer:
+                    for entry in kept:
+                        writer.existing(entry)
+                manifests.append(writer.to_manifest_file())
+            elif kept:
+                manifests.append(manifest)
+        return manifests
+
+    def _old_manifests(self) -> list[ManifestFile]:
+        parent = self._transaction.table_metadata.snapshot_by_id(self._parent_snapshot_id or -1)
+        return manifests_of(self._io, parent) if parent else []
+
+
+def _has_ids(field: pa.Field) -> bool:
+    return FIELD_ID_KEY in (field.metadata or {}) and all(map(_has_ids, child_fields(field.type)))
+
+
+def _renamed(field: pa.Field, schema: Schema) -> pa.Field:
+    field_id = int(field.metadata[FIELD_ID_KEY])
+    if schema.find_column_name(field_id) is None:
+        return field.with_name(f"{field.name} ({field_id})")
+    if children := child_fields(field.type):
+        field = field.with_type(nested_type(field.type, [_renamed(c, schema) for c in children]))
+    return field.with_name(schema.find_field(field_id).name)

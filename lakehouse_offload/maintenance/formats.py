@@ -1,0 +1,66 @@
+"""The one place where maintenance tells Iceberg from Delta."""
+
+from typing import Any
+
+import deltalake
+from pyiceberg.table import StaticTable, Table
+
+from lakehouse_offload.delta import writer as delta
+from lakehouse_offload.delta.source import reading_log
+from lakehouse_offload.delta.table import offload_table
+from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.filters import sql
+from lakehouse_offload.iceberg import commit as iceberg
+from lakehouse_offload.iceberg import filters
+from lakehouse_offload.iceberg.table import settings_of
+from lakehouse_offload.iceberg.writer import IcebergWriter
+from lakehouse_offload.scan.planning import file_bounds
+from lakehouse_offload.scan.predicate import FALSE, TRUE, Predicate
+from lakehouse_offload.scan.source import FileTask
+from lakehouse_offload.scan.statistics import simplify
+from lakehouse_offload.writing.table import TableWriter
+
+
+def latest_writer(table: Any) -> TableWriter:
+    """Return a writer at the table's latest commit. The handle stays where it is."""
+    if isinstance(table, Table):
+        latest = table if isinstance(table, StaticTable) else iceberg.reloaded(table)
+        return IcebergWriter(latest, settings_of(table))
+    if isinstance(table, deltalake.DeltaTable):
+        return delta.DeltaWriter(delta.reloaded(table), offload_table(table, None).settings)
+    raise InvalidInputError(
+        f"expected a pyiceberg Table or a deltalake.DeltaTable, not {type(table).__name__}"
+    )
+
+
+def refresh(table: Any) -> None:
+    """Move the handle to the table's latest commit."""
+    if isinstance(table, Table):
+        latest = iceberg.reloaded(table)
+        table.metadata, table.metadata_location = latest.metadata, latest.metadata_location
+    else:
+        with reading_log(table.table_uri):
+            table.update_incremental()
+
+
+def selected_tasks(writer: TableWriter, where: Any = None) -> list[FileTask]:
+    """Return the files whose statistics do not rule out the filter."""
+    predicate = _predicate(writer, where)
+    tasks = (task for task in writer.source.plan(predicate) if isinstance(task, FileTask))
+    return [task for task in tasks if simplify(predicate, file_bounds(task)) != FALSE]
+
+
+def _predicate(writer: TableWriter, where: Any) -> Predicate:
+    if where is None:
+        return TRUE
+    if isinstance(writer, IcebergWriter):
+        return filters.parse_filter(writer.source, where)
+    if not isinstance(where, str):
+        raise InvalidInputError("give the filter of a Delta table as SQL text")
+    row_filter = sql.parse_filter(writer.source, where)
+    if row_filter.residual:
+        raise InvalidInputError(
+            f"statistics cannot select files by {row_filter.residual.description}; "
+            "compare plain columns with values"
+        )
+    return row_filter.predicate

@@ -1,0 +1,121 @@
+"""`gc`: finds, and on request removes, what this package left behind and nothing needs."""
+
+import posixpath
+import time
+from collections.abc import Callable, Iterator, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from lakehouse_offload.errors import InvalidInputError, UnreadableError
+from lakehouse_offload.maintenance.formats import latest_writer
+from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE
+from lakehouse_offload.maintenance.runs import RecordedRun, recorded_runs, step_of
+from lakehouse_offload.placement.copies import Claim, CopyStore, copy_key
+from lakehouse_offload.scan.source import Source
+from lakehouse_offload.writing.table import TableWriter
+
+DEFAULT_GRACE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Leftover:
+    kind: str
+    """One of: file, upload, run record, copy."""
+    location: str
+    size_bytes: int
+
+
+@dataclass
+class GcReport:
+    table: str
+    deleted: bool
+    leftovers: list[Leftover] = field(default_factory=list)
+    runs_spared: int = 0
+    """Restripes that are running, or stopped within the grace period."""
+
+
+Removal = tuple[Leftover, Callable[[], object]]
+
+
+def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) -> GcReport:
+    """List the table's leftovers that are older than `grace`, and with `delete` remove them.
+
+    Leftovers are the files and open uploads of restripes that stopped before committing them, and
+    copies that no retained snapshot needs. A file that was ever committed is not one.
+    """
+    if not isinstance(grace, timedelta) or grace < timedelta():
+        raise InvalidInputError(f"grace is {grace!r}; give a timedelta of zero or more")
+    cutoff = time.time() - grace.total_seconds()
+    earlier = latest_writer(table)
+    runs = list(recorded_runs(earlier))
+    stopped = {run.id: run for run in runs if not run.running and run.last_seen <= cutoff}
+    settings = earlier.source.settings
+    copies = CopyStore(settings) if settings.pool else None
+    claims = copies.claims(earlier.source.root) if copies else []
+    claims = [claim for claim in claims if claim.claimed_at <= cutoff]
+    report = GcReport(earlier.source.name, delete, runs_spared=len(runs) - len(stopped))
+    if not stopped and not claims:
+        return report
+    # Loaded after those runs stopped and those copies began, it shows all that they can need.
+    writer = latest_writer(table)
+    referenced = writer.referenced_names()
+    removals = list(_left_by_runs(writer, stopped, referenced)) if stopped else []
+    if copies:
+        removals += _unneeded_copies(writer.source, copies, claims, referenced)
+    for leftover, remove in removals:
+        if delete:
+            remove()
+        report.leftovers.append(leftover)
+    return report
+
+
+def _unneeded_copies(
+    source: Source, copies: CopyStore, claims: Sequence[Claim], referenced: Set[str]
+) -> Iterator[Removal]:
+    """Releasing a copy removes it unless another table has claimed it too."""
+
+    def is_needed(claim: Claim) -> bool:
+        if posixpath.basename(claim.location) not in referenced:
+            return False
+        try:
+            return copy_key(source.open(claim.location)) == claim.key
+        except UnreadableError as error:
+            return not isinstance(error.__cause__, FileNotFoundError)
+
+    with ThreadPoolExecutor(FOOTERS_AT_ONCE) as pool:
+        for claim, needed in zip(claims, pool.map(is_needed, claims), strict=True):
+            if not needed:
+                leftover = Leftover("copy", claim.location, sum(copies.part_sizes(claim.key)))
+                yield leftover, partial(copies.release, source.root, claim.key)
+
+
+def _left_by_runs(
+    writer: TableWriter, runs: dict[str, RecordedRun], referenced: Set[str]
+) -> Iterator[Removal]:
+    store = writer.store
+
+    def is_left(location: str) -> bool:
+        run_id, step = step_of(location) or ("", 0)
+        return (
+            run_id in runs
+            and step not in runs[run_id].committed_steps
+            and posixpath.basename(location) not in referenced
+        )
+
+    for folder in writer.folders():
+        for upload in store.list_uploads(folder):
+            if is_left(upload.location):
+                yield Leftover("upload", upload.location, 0), partial(store.abort_upload, upload)
+        for file in store.list_files(folder):
+            if is_left(file.location):
+                yield (
+                    Leftover("file", file.location, file.size),
+                    partial(store.delete, file.location),
+                )
+    # Records go last: without one, a run's files could not be told from anyone else's.
+    for run in runs.values():
+        for location in run.locations:
+            yield Leftover("run record", location, 0), partial(store.delete, location)

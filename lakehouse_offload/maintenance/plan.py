@@ -1,0 +1,161 @@
+"""Decides which files a restripe rewrites, and which of them together."""
+
+import json
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.maintenance.runs import step_of
+from lakehouse_offload.placement.extent import spans_objects
+from lakehouse_offload.placement.locator import placement_of
+from lakehouse_offload.scan.columns import Path
+from lakehouse_offload.scan.footer import ParquetFile, open_parquet_file
+from lakehouse_offload.scan.predicate import TRUE
+from lakehouse_offload.scan.source import FileTask
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.files import StoredFile
+from lakehouse_offload.writing.files import FileLayout
+from lakehouse_offload.writing.partitions import Partition
+from lakehouse_offload.writing.sort import SortKey
+from lakehouse_offload.writing.table import TableWriter
+
+FOOTERS_AT_ONCE = 8
+_SMALL_FILE_BYTES = 32 << 20
+_FILES_PER_JOB = 1000
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What the caller wants beyond alignment. File names carry its tags, for later runs to see."""
+
+    sort_keys: Sequence[SortKey] = ()
+    bloom_paths: frozenset[Path] = frozenset()
+
+    @property
+    def tags(self) -> list[str]:
+        wanted = {
+            "s": [(key.path, key.descending) for key in self.sort_keys],
+            "b": sorted(self.bloom_paths),
+        }
+        return [
+            f"-{letter}{zlib.crc32(json.dumps(what).encode()):08x}"
+            for letter, what in wanted.items()
+            if what
+        ]
+
+
+@dataclass(frozen=True)
+class Input:
+    task: FileTask
+    size_bytes: int
+    row_count: int
+    """Before deletes."""
+    is_done: bool
+    """Whether only a merge or a sort would have it rewritten."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """Files of one partition that are read in order and written as one stream."""
+
+    partition: Partition
+    inputs: Sequence[Input]
+
+
+@dataclass
+class Plan:
+    jobs: list[Job] = field(default_factory=list)
+    files_left: int = 0
+    """Files that are already as they should be."""
+    refused: Counter[str] = field(default_factory=Counter)
+
+
+def small_file_bytes(layout: FileLayout) -> int:
+    """Return the size below which a file is worth merging with others of its partition."""
+    return min(_SMALL_FILE_BYTES, layout.file_bytes // 2)
+
+
+def plan_restripe(writer: TableWriter, tasks: Sequence[FileTask], goal: Goal) -> Plan:
+    plan = Plan()
+    listings = Counter(task.location for task in tasks)
+    partitions: dict[Partition, list[Input]] = defaultdict(list)
+    with ThreadPoolExecutor(FOOTERS_AT_ONCE) as pool:
+        for found in pool.map(partial(_examined, writer, goal), tasks):
+            if isinstance(found, str):
+                plan.refused[found] += 1
+            elif listings[found.task.location] > 1:
+                plan.refused["the table lists the file more than once"] += 1
+            else:
+                partitions[writer.partition_of(found.task)].append(found)
+    for partition, inputs in partitions.items():
+        groups = _to_sort(inputs) if goal.sort_keys else _to_align(inputs, writer.layout)
+        plan.jobs += [Job(partition, group) for group in groups]
+        plan.files_left += len(inputs) - sum(map(len, groups))
+    return plan
+
+
+def _examined(writer: TableWriter, goal: Goal, task: FileTask) -> Input | str:
+    """Return the file as an input, or why it cannot be one."""
+    if refusal := writer.file_refusal(task):
+        return refusal
+    stored = writer.source.open(task.location)
+    file = open_parquet_file(stored)
+    if task.row_count not in (None, file.row_count):
+        return "the file holds another number of rows than the table records"
+    is_done = (
+        all(tag in task.location.rpartition("/")[2] for tag in goal.tags)
+        and _is_aligned(stored, file, writer.source.settings)
+        and not _has_deletes(task)
+    )
+    return Input(task, stored.size, file.row_count, is_done)
+
+
+def _is_aligned(stored: StoredFile, file: ParquetFile, settings: Settings) -> bool:
+    """A file of ours that was copied to another layout, or uploaded in other parts, is not."""
+    object_size = file.native.object_size
+    if object_size is None:
+        return False
+    try:
+        placement = placement_of(stored, settings)
+        for group in file.row_groups:
+            if group.row_count > 1 or group.end - group.start <= object_size:
+                placement.locate(group.start, group.end)
+    except NotOffloadableError as error:
+        return error.reason != spans_objects().reason
+    return True
+
+
+def _has_deletes(task: FileTask) -> bool:
+    deletes = task.load_deletes() if task.load_deletes else None
+    return deletes is not None and (bool(deletes.positions) or deletes.survivors != TRUE)
+
+
+def _to_sort(inputs: list[Input]) -> list[list[Input]]:
+    """A partition is in order only if one sort wrote all of it."""
+    steps = {step_of(file.task.location) for file in inputs}
+    return [] if len(steps) == 1 and all(file.is_done for file in inputs) else [inputs]
+
+
+def _to_align(inputs: list[Input], layout: FileLayout) -> list[list[Input]]:
+    small = small_file_bytes(layout)
+    wanted = [file for file in inputs if not file.is_done or file.size_bytes < small]
+    groups = _packed(wanted, layout.file_bytes)
+    return [group for group in groups if len(group) > 1 or not group[0].is_done]
+
+
+def _packed(inputs: Iterable[Input], target_bytes: int) -> Iterator[list[Input]]:
+    """Cut the files, in order, into groups that make about one new file each."""
+    group: list[Input] = []
+    size = 0
+    for file in inputs:
+        if group and (size + file.size_bytes > target_bytes or len(group) == _FILES_PER_JOB):
+            yield group
+            group, size = [], 0
+        group.append(file)
+        size += file.size_bytes
+    if group:
+        yield group

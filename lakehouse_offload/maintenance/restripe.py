@@ -1,0 +1,196 @@
+"""`restripe`: rewrites a table's files so that each row group lies in one RADOS object."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from lakehouse_offload.errors import (
+    ConflictError,
+    InvalidInputError,
+    OffloadWarning,
+    UnsupportedError,
+)
+from lakehouse_offload.maintenance.arguments import ColumnNames, SortOrder, bloom_paths, sort_keys
+from lakehouse_offload.maintenance.formats import latest_writer, refresh, selected_tasks
+from lakehouse_offload.maintenance.plan import Goal, Plan, plan_restripe, small_file_bytes
+from lakehouse_offload.maintenance.rewrite import Rewrite, Rewritten
+from lakehouse_offload.maintenance.runs import Run
+from lakehouse_offload.placement.extent import COPY_REMEDY
+from lakehouse_offload.writing.table import TableWriter
+
+Progress = Callable[[int, int], None]
+"""Called from any thread with the rows done so far, and the rows to do in all."""
+
+_MOST_CONFLICTS = 4
+_DEFAULT_WORKERS = 4
+
+
+@dataclass
+class RestripeReport:
+    """What a restripe committed. A dry run gives what it would read, and writes nothing."""
+
+    table: str
+    files_rewritten: int = 0
+    bytes_rewritten: int = 0
+    files_written: int = 0
+    bytes_written: int = 0
+    files_skipped: int = 0
+    """Files that were already as they should be."""
+    files_refused: dict[str, int] = field(default_factory=dict)
+    """How many files cannot be rewritten, by reason."""
+    commits: int = 0
+
+
+def restripe(
+    table: Any,
+    sort_by: SortOrder = None,
+    *,
+    where: Any = None,
+    bloom_filters: ColumnNames = None,
+    dry_run: bool = False,
+    workers: int | None = None,
+    commit_bytes: int = 4 << 30,
+    progress: Progress | None = None,
+) -> RestripeReport:
+    """Rewrite the latest snapshot of an Iceberg or Delta table, and move `table` to the result.
+
+    Rows do not change. Small files are merged and deletes applied; aligned files are skipped.
+
+    Args:
+        table: a pyiceberg `Table` or a `deltalake.DeltaTable`, ours or plain.
+        sort_by: columns to sort each partition by, such as `["day", "id desc"]`.
+        where: a filter as the table's scans take it. Only files that may match are rewritten.
+        bloom_filters: columns that get a Bloom filter in each row group.
+        dry_run: only report what would be rewritten.
+        workers: how many files are written at once.
+        commit_bytes: commit whenever this much has been rewritten.
+        progress: called with the rows done and the rows to do.
+    """
+    if workers is not None and workers < 1:
+        raise InvalidInputError(f"workers is {workers}; use 1 or more")
+    job = Restripe(table, sort_by, where, bloom_filters)
+    report = job.dry_run() if dry_run else job.run(workers, commit_bytes, progress)
+    if report.files_refused:
+        warnings.warn(_refusal(report.table, report.files_refused), OffloadWarning, stacklevel=2)
+    return report
+
+
+class Restripe:
+    """Plans and rewrites, and does so again after a conflict or to merge what came out small."""
+
+    def __init__(
+        self,
+        table: Any,
+        sort_by: SortOrder = None,
+        where: Any = None,
+        bloom_filters: ColumnNames = None,
+        spared: Collection[str] = (),
+    ) -> None:
+        """Files whose locations are `spared` are not looked at."""
+        self._table = table
+        self._sort_by = sort_by
+        self._where = where
+        self._bloom_filters = bloom_filters
+        self._spared = spared
+        self._own_files: dict[str, int] = {}
+
+    def dry_run(self) -> RestripeReport:
+        writer, _, plan = self._planned()
+        report = _first_report(writer, plan)
+        inputs = [file for job in plan.jobs for file in job.inputs]
+        report.files_rewritten = len(inputs)
+        report.bytes_rewritten = sum(file.size_bytes for file in inputs)
+        return report
+
+    def run(
+        self,
+        workers: int | None = None,
+        commit_bytes: int = 4 << 30,
+        progress: Progress | None = None,
+    ) -> RestripeReport:
+        writer, goal, plan = self._planned()
+        report = _first_report(writer, plan)
+        workers = workers or min(_DEFAULT_WORKERS, os.cpu_count() or 1)
+        meter = _Meter(progress)
+        conflicts = 0
+        with ExitStack() as stack:
+            stack.callback(refresh, self._table)
+            run = stack.enter_context(Run(writer)) if plan.jobs else None
+            while run and plan.jobs:
+                meter.expect(sum(file.row_count for job in plan.jobs for file in job.inputs))
+                rewrite = Rewrite(writer, run, goal, meter.advance)
+                rewrite.carry_out(plan.jobs, workers, commit_bytes)
+                committed = [done for group in rewrite.commits for done in group]
+                report.commits += len(rewrite.commits)
+                self._count(report, committed)
+                conflicts += rewrite.conflict is not None
+                if conflicts == _MOST_CONFLICTS:
+                    raise ConflictError(
+                        f"{rewrite.conflict}, {conflicts} times over; {report.files_rewritten} "
+                        "files were restriped; run it again when the table is quieter"
+                    )
+                if not rewrite.conflict and (goal.sort_keys or not _can_merge(writer, committed)):
+                    break
+                writer, goal, plan = self._planned()
+                report.files_refused = dict(plan.refused)
+        return report
+
+    def _planned(self) -> tuple[TableWriter, Goal, Plan]:
+        writer = latest_writer(self._table)
+        name, columns = writer.source.name, writer.source.columns
+        if reason := writer.refusal():
+            remedy = COPY_REMEDY.format(table=name)
+            raise UnsupportedError(f"cannot restripe {name}: {reason}; {remedy}")
+        goal = Goal(sort_keys(columns, self._sort_by), bloom_paths(columns, self._bloom_filters))
+        tasks = [t for t in selected_tasks(writer, self._where) if t.location not in self._spared]
+        return writer, goal, plan_restripe(writer, tasks, goal)
+
+    def _count(self, report: RestripeReport, committed: list[Rewritten]) -> None:
+        """Files that one pass wrote and the next merged count as neither read nor written."""
+        for done in committed:
+            for file in done.job.inputs:
+                if self._own_files.pop(file.task.location, None) is None:
+                    report.files_rewritten += 1
+                    report.bytes_rewritten += file.size_bytes
+            self._own_files |= {new.file.location: new.file.size_bytes for new in done.files}
+        report.files_written = len(self._own_files)
+        report.bytes_written = sum(self._own_files.values())
+
+
+class _Meter:
+    def __init__(self, progress: Progress | None) -> None:
+        self._progress = progress
+        self._lock = threading.Lock()
+        self._done = self._total = 0
+
+    def expect(self, rows: int) -> None:
+        self._total = self._done + rows
+        self.advance(0)
+
+    def advance(self, rows: int) -> None:
+        with self._lock:
+            self._done += rows
+            if self._progress:
+                self._progress(self._done, self._total)
+
+
+def _first_report(writer: TableWriter, plan: Plan) -> RestripeReport:
+    name = writer.source.name
+    if plan.refused and not plan.jobs and not plan.files_left:
+        raise UnsupportedError(_refusal(name, plan.refused))
+    return RestripeReport(name, files_skipped=plan.files_left, files_refused=dict(plan.refused))
+
+
+def _refusal(name: str, refused: dict[str, int]) -> str:
+    reasons = "; ".join(f"{reason} ({count:,})" for reason, count in refused.items())
+    return f"cannot restripe some files of {name}: {reasons}; {COPY_REMEDY.format(table=name)}"
+
+
+def _can_merge(writer: TableWriter, committed: list[Rewritten]) -> bool:
+    """Tell whether the pass wrote small files that another might merge."""
+    small = small_file_bytes(writer.layout)
+    return any(new.file.size_bytes < small for done in committed for new in done.files)

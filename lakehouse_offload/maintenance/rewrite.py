@@ -1,0 +1,119 @@
+"""Carries out a restripe's jobs in parallel, and commits them in groups."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from lakehouse_offload.errors import ConflictError, OffloadError
+from lakehouse_offload.maintenance.plan import Goal, Job
+from lakehouse_offload.maintenance.runs import Run
+from lakehouse_offload.scan.executor import Scan
+from lakehouse_offload.writing.conform import conformed
+from lakehouse_offload.writing.rereading import SomeFiles
+from lakehouse_offload.writing.sort import sorted_batches
+from lakehouse_offload.writing.table import Change, NewFile, StaleFilesError, TableWriter
+
+_COMMIT_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    job: Job
+    files: Sequence[NewFile]
+
+
+class Rewrite:
+    """One pass over one snapshot. `commits` and `conflict` say how it went."""
+
+    def __init__(
+        self, writer: TableWriter, run: Run, goal: Goal, advance: Callable[[int], None]
+    ) -> None:
+        self.commits: list[list[Rewritten]] = []
+        self.conflict: ConflictError | None = None
+        self._writer = writer
+        self._run = run
+        self._goal = goal
+        self._advance = advance
+        layout = writer.layout
+        self._layout = replace(layout, bloom_paths=layout.bloom_paths | goal.bloom_paths)
+        self._stopping = threading.Event()
+        self._uncommitted: list[Rewritten] = []
+
+    def carry_out(self, jobs: Sequence[Job], workers: int, commit_bytes: int) -> None:
+        pool = ThreadPoolExecutor(workers, thread_name_prefix="restripe")
+        futures: deque[Future[Rewritten]] = deque()
+        try:
+            futures.extend(pool.submit(self._rewritten, job) for job in jobs)
+            deadline, read_bytes = time.monotonic() + _COMMIT_SECONDS, 0
+            while futures:
+                self._uncommitted.append(futures[0].result())
+                read_bytes += sum(file.size_bytes for file in futures.popleft().result().job.inputs)
+                if not futures or read_bytes >= commit_bytes or time.monotonic() > deadline:
+                    self._commit()
+                    deadline, read_bytes = time.monotonic() + _COMMIT_SECONDS, 0
+        except ConflictError as error:
+            self.conflict = error
+        finally:
+            self._stopping.set()
+            pool.shutdown(cancel_futures=True)
+            finished = [f.result() for f in futures if not f.cancelled() and not f.exception()]
+            self._discard([*self._uncommitted, *finished])
+
+    def _commit(self) -> None:
+        while self._uncommitted:
+            # Until the outcome is known, these files are on no list of things to delete.
+            group, self._uncommitted = self._uncommitted, []
+            removed = [file.task for done in group for file in done.job.inputs]
+            added = [file for done in group for file in done.files]
+            try:
+                self._run.commit(self._writer, Change(removed, added, self._run.new_stem()))
+            except StaleFilesError as error:
+                self.conflict = error
+                for done in group:
+                    if any(file.task.location in error.locations for file in done.job.inputs):
+                        self._discard([done])
+                    else:
+                        self._uncommitted.append(done)
+            except ConflictError:
+                self._uncommitted = group
+                raise
+            else:
+                self.commits.append(group)
+
+    def _discard(self, group: Sequence[Rewritten]) -> None:
+        self._writer.discard(file for done in group for file in done.files)
+
+    def _rewritten(self, job: Job) -> Rewritten:
+        source = SomeFiles(self._writer.source, [file.task for file in job.inputs])
+        expected = stored = sum(file.row_count for file in job.inputs)
+        if any(file.task.load_deletes for file in job.inputs):
+            expected = Scan(source, []).count()
+        batches = Scan(source, source.columns, follow_file_layout=True).batches()
+        if self._goal.sort_keys:
+            rows = conformed(self._watched(batches, count=False), source.columns)
+            batches = sorted_batches(rows, self._goal.sort_keys)
+        stem = self._run.new_stem() + "".join(self._goal.tags)
+        files = self._writer.write(self._watched(batches), stem, job.partition, self._layout)
+        written = sum(new.file.row_count for new in files)
+        if written != expected:
+            self._writer.discard(files)
+            raise OffloadError(
+                f"rewriting {job.inputs[0].task.location} gave {written} rows, not {expected}; "
+                "it was left as it is"
+            )
+        self._advance(stored - written)
+        return Rewritten(job, files)
+
+    def _watched(
+        self, batches: Iterator[pa.RecordBatch], count: bool = True
+    ) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            if self._stopping.is_set():
+                raise CancelledError
+            yield batch
+            self._advance(batch.num_rows if count else 0)

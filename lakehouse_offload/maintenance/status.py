@@ -1,0 +1,133 @@
+"""`status`: how much of a table the OSDs can scan, why not the rest, and what would help."""
+
+import itertools
+import shlex
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from lakehouse_offload.errors import NotOffloadableError, NotOnCephError, UnreadableError
+from lakehouse_offload.maintenance.formats import latest_writer, selected_tasks
+from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE, small_file_bytes
+from lakehouse_offload.placement.extent import COPY_REMEDY, RESTRIPE_REMEDY
+from lakehouse_offload.scan.footer import open_parquet_file
+from lakehouse_offload.scan.routing import route_of
+from lakehouse_offload.scan.source import FileTask
+from lakehouse_offload.writing.table import TableWriter
+
+
+@dataclass
+class Obstacle:
+    """Row groups that a scan must read in the client, for one reason."""
+
+    reason: str
+    remedy: str
+    files: int = 0
+    row_groups: int = 0
+    data_bytes: int = 0
+
+
+@dataclass
+class TableStatus:
+    """The latest snapshot. `data_bytes` are those in row groups: no padding and no footers."""
+
+    table: str
+    files: int = 0
+    size_bytes: int = 0
+    row_groups: int = 0
+    data_bytes: int = 0
+    offloadable_row_groups: int = 0
+    offloadable_bytes: int = 0
+    offloadable_share: float = 1.0
+    """Of `data_bytes`, from 0 to 1."""
+    padding_bytes: int = 0
+    small_files: int = 0
+    """Those that `restripe` would merge with another of their partition."""
+    files_with_deletes: int = 0
+    copied_files: int = 0
+    """Those that are offloadable through a copy in `offload.pool`."""
+    copied_bytes: int = 0
+    obstacles: list[Obstacle] = field(default_factory=list)
+    """The largest first."""
+    advice: str | None = None
+    """The step that would help most, if any would."""
+
+
+def status(table: Any) -> TableStatus:
+    """Examine every file of an Iceberg or Delta table. Only footers are read."""
+    writer = latest_writer(table)
+    tasks = selected_tasks(writer)
+    found = TableStatus(writer.source.name, files=len(tasks))
+    refused = writer.refusal() is not None
+    obstacles: dict[tuple[str, str], Obstacle] = {}
+    small: Counter[object] = Counter()
+    with ThreadPoolExecutor(FOOTERS_AT_ONCE) as pool:
+        for task, file in zip(tasks, pool.map(partial(_examined, writer), tasks), strict=True):
+            rewritable = not refused and not writer.file_refusal(task)
+            _add(found, file)
+            found.files_with_deletes += task.load_deletes is not None
+            if rewritable and file.size_bytes < small_file_bytes(writer.layout):
+                small[writer.partition_of(task)] += 1
+            for (reason, remedy), sizes in file.blocked.items():
+                remedy = COPY_REMEDY if remedy == RESTRIPE_REMEDY and not rewritable else remedy
+                text = remedy.replace("{table}", shlex.quote(found.table))
+                obstacle = obstacles.setdefault((reason, text), Obstacle(reason, text))
+                obstacle.files += 1
+                obstacle.row_groups += len(sizes)
+                obstacle.data_bytes += sum(sizes)
+    found.small_files = sum(count for count in small.values() if count > 1)
+    found.obstacles = sorted(obstacles.values(), key=lambda obstacle: -obstacle.data_bytes)
+    if found.data_bytes:
+        found.offloadable_share = found.offloadable_bytes / found.data_bytes
+    merge = RESTRIPE_REMEDY.format(table=shlex.quote(found.table)) if found.small_files else None
+    found.advice = next(filter(None, (obstacle.remedy for obstacle in found.obstacles)), merge)
+    return found
+
+
+@dataclass
+class _FileStatus:
+    size_bytes: int
+    padding_bytes: int = 0
+    is_copied: bool = False
+    offloadable: list[int] = field(default_factory=list)
+    """The size of each row group."""
+    blocked: dict[tuple[str, str], list[int]] = field(default_factory=dict)
+    """The same, by reason and remedy."""
+
+
+def _examined(writer: TableWriter, task: FileTask) -> _FileStatus:
+    try:
+        stored = writer.source.open(task.location)
+        parquet = open_parquet_file(stored)
+    except UnreadableError as error:
+        cause = str(error).replace(task.location, "the file")
+        return _FileStatus(task.size_bytes, blocked={(cause, ""): [task.size_bytes]})
+    route = route_of(stored, writer.source.settings)
+    file = _FileStatus(stored.size, is_copied=route.is_copy)
+    if parquet.native.object_size:
+        pairs = itertools.pairwise(parquet.row_groups)
+        file.padding_bytes = sum(later.start - earlier.end for earlier, later in pairs)
+    for group in route.parquet.row_groups:
+        try:
+            route.locate(group)
+            sizes = file.offloadable
+        except NotOffloadableError as error:
+            remedy = error.remedy or (COPY_REMEDY if isinstance(error, NotOnCephError) else "")
+            sizes = file.blocked.setdefault((error.reason, remedy), [])
+        sizes.append(group.end - group.start)
+    return file
+
+
+def _add(total: TableStatus, file: _FileStatus) -> None:
+    sizes = [*file.offloadable, *itertools.chain(*file.blocked.values())]
+    total.size_bytes += file.size_bytes
+    total.padding_bytes += file.padding_bytes
+    total.row_groups += len(sizes)
+    total.data_bytes += sum(sizes)
+    total.offloadable_row_groups += len(file.offloadable)
+    total.offloadable_bytes += sum(file.offloadable)
+    if file.is_copied:
+        total.copied_files += 1
+        total.copied_bytes += sum(sizes)

@@ -1,0 +1,1 @@
+"""From batches to aligned Parquet files, whatever the table format."""

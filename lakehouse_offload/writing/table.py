@@ -1,0 +1,192 @@
+"""The little that rewrites need of a table format: where rows belong, and how to commit files."""
+
+import itertools
+import random
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from lakehouse_offload.errors import ConflictError, OffloadError
+from lakehouse_offload.scan.source import FileTask, Source
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.outputs import OutputStore
+from lakehouse_offload.writing.conform import conformed
+from lakehouse_offload.writing.files import FileLayout, WrittenFile, write_files
+from lakehouse_offload.writing.partitions import Partition, by_partition
+
+_COMMIT_ATTEMPTS = 12
+_SMALL_PARTITION_BYTES = 16 << 20
+_SMALL_PARTITIONS_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class NewFile:
+    file: WrittenFile
+    partition: Partition
+
+
+@dataclass(frozen=True)
+class Change:
+    """One commit."""
+
+    removed: Sequence[FileTask]
+    """Tasks of the writer's own `source`."""
+    added: Sequence[NewFile]
+    stem: str
+    """Unique to this commit. It starts the name of any metadata file written for it."""
+    changes_rows: bool = False
+    """If not, the added files hold just the live rows of the removed ones, and the commit may
+    follow other writers' commits that left those alone. If so, it may follow none at all."""
+    marker: tuple[str, int] | None = None
+    """A counter that the same commit sets: an Iceberg table property, or a Delta `txn`."""
+
+
+class StaleFilesError(ConflictError):
+    """Files that a change removes are gone, or have lost rows since they were read."""
+
+    def __init__(self, locations: Iterable[str]) -> None:
+        self.locations = frozenset(locations)
+        super().__init__(f"another writer changed {min(self.locations)} while it was rewritten")
+
+
+class TableWriter(ABC):
+    """Writes and commits files against one snapshot. It never moves the caller's table handle."""
+
+    source: Source
+    """Committed rows only. Reading it does not involve the OSDs."""
+    table_id: str
+    data_folder: str
+    is_partitioned: bool
+
+    @property
+    @abstractmethod
+    def store(self) -> OutputStore: ...
+
+    @property
+    @abstractmethod
+    def layout(self) -> FileLayout: ...
+
+    @abstractmethod
+    def refusal(self) -> str | None:
+        """Say why no file of this table can be rewritten safely, if that is so."""
+
+    @abstractmethod
+    def file_refusal(self, task: FileTask) -> str | None:
+        """Say why this file cannot be, in words that do not name it."""
+
+    @abstractmethod
+    def partition_of(self, task: FileTask) -> Partition: ...
+
+    @abstractmethod
+    def marker(self, name: str) -> int | None:
+        """Return what `Change.marker` had last set in this snapshot."""
+
+    @abstractmethod
+    def commit(self, change: Change) -> None:
+        """Commit, at most once. After `ConflictError` nothing was committed and the added files
+        may be discarded. After any other exception they must be kept."""
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """Return the folders, none inside another, below which new files go."""
+
+    @abstractmethod
+    def referenced_names(self) -> set[str]:
+        """Return the base name of every file that a retained snapshot needs."""
+
+    @abstractmethod
+    def _partition_keys(self, batch: pa.RecordBatch) -> Sequence[pa.Array]: ...
+
+    @abstractmethod
+    def _partitions(self, keys: Sequence[pa.Array]) -> Sequence[Partition]: ...
+
+    @abstractmethod
+    def _new_location(self, name: str, partition: Partition) -> str: ...
+
+    def write(
+        self,
+        batches: Iterable[pa.RecordBatch],
+        stem: str,
+        partition: Partition | None = None,
+        layout: FileLayout | None = None,
+    ) -> list[NewFile]:
+        """Write rows, in their order, as aligned files whose names start with `stem`.
+
+        Columns match the source's by name. Rows go where the table's current partitioning puts
+        them, unless the caller knows their one `partition`. A failure leaves no file behind.
+        """
+        rows = conformed(batches, self.source.columns)
+        chosen = layout or self.layout
+        numbers = itertools.count()
+        started: list[str] = []
+
+        def locations(target: Partition) -> Iterator[str]:
+            for number in numbers:
+                started.append(location := self._new_location(f"{stem}-{number}.parquet", target))
+                yield location
+
+        def write_one(target: Partition, part: Iterator[pa.RecordBatch]) -> list[NewFile]:
+            files = write_files(part, chosen, self.store, locations(target))
+            return [NewFile(file, target) for file in files]
+
+        try:
+            if partition is not None or not self.is_partitioned:
+                return write_one(partition or self._partitions([])[0], rows)
+            written: list[NewFile] = []
+            running: deque[Future[list[NewFile]]] = deque()
+            with ThreadPoolExecutor(_SMALL_PARTITIONS_AT_ONCE) as pool:
+                for target, part in by_partition(rows, self._partition_keys, self._partitions):
+                    # A small file's time is mostly the store's latency, so several overlap.
+                    head, complete = _first_batches(part, _SMALL_PARTITION_BYTES)
+                    if not complete:
+                        written += write_one(target, itertools.chain(head, part))
+                        continue
+                    if len(running) == _SMALL_PARTITIONS_AT_ONCE:
+                        written += running.popleft().result()
+                    running.append(pool.submit(write_one, target, iter(head)))
+            return written + [file for future in running for file in future.result()]
+        except BaseException:
+            self.delete(started)
+            raise
+
+    def discard(self, files: Iterable[NewFile]) -> None:
+        """Delete files that are certain never to be committed."""
+        self.delete(new.file.location for new in files)
+
+    def delete(self, locations: Iterable[str]) -> None:
+        with suppress(OffloadError):  # The failure that led here is the one to report.
+            for location in locations:
+                self.store.delete(location)
+
+
+def commit_attempts(table_name: str) -> Iterator[None]:
+    """Yield for each attempt, waiting longer each time, then raise `ConflictError`."""
+    for attempt in range(_COMMIT_ATTEMPTS):
+        if attempt:
+            time.sleep(random.uniform(0, min(2.0, 0.02 * 2**attempt)))
+        yield
+    raise ConflictError(f"other writers were first at each attempt to commit to {table_name}")
+
+
+def for_rewriting(settings: Settings) -> Settings:
+    """Return settings for reading whole files, where the OSDs could not help."""
+    return replace(settings, mode="never", window=min(settings.window, 2))
+
+
+def _first_batches(
+    batches: Iterator[pa.RecordBatch], limit_bytes: int
+) -> tuple[list[pa.RecordBatch], bool]:
+    """Take batches up to the limit, and tell whether they were all."""
+    taken = []
+    for batch in batches:
+        taken.append(batch)
+        limit_bytes -= batch.nbytes
+        if limit_bytes < 0:
+            return taken, False
+    return taken, True

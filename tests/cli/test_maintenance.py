@@ -1,0 +1,99 @@
+"""The `restripe`, `status` and `gc` commands."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from lakehouse_offload.cli.main import cli
+from lakehouse_offload.maintenance.runs import Run
+from tests.lakes import LAKES, IcebergLake, is_aligned, numbered
+
+
+@pytest.fixture(params=LAKES)
+def lake(request, tmp_path):
+    lake = LAKES[request.param](tmp_path)
+    lake.create(numbered(0, 30), ["part"])
+    return lake
+
+
+def run(lake, command, *arguments, name=None):
+    properties = [f"-P{key}={value}" for key, value in lake.properties.items()]
+    line = [command, name or lake.name, "--catalog", "test", *properties, *arguments]
+    return CliRunner().invoke(cli, line)
+
+
+def test_restripe(lake):
+    assert (
+        "would rewrite 1 file"
+        in run(lake, "restripe", "--dry-run", "--where", "part = 'p0'").stdout
+    )
+    assert not any(map(is_aligned, lake.files()))
+    options = ["--sort-by", "text desc", "--bloom-filter", "id"]
+    assert "rewrote 3 files" in run(lake, "restripe", *options).stdout
+    assert "nothing to rewrite; 3 already aligned" in run(lake, "restripe", *options).stdout
+
+
+def test_status(lake):
+    (found,) = json.loads(run(lake, "status", "--json").stdout)
+    assert (found["table"], found["files"], found["offloadable_share"]) == (lake.name, 3, 0)
+    text = run(lake, "status").stdout
+    assert "0% (0 of 3 row groups" in text
+    assert "lakehouse-offload copy" in text
+
+
+def test_gc_lists_and_deletes_only_when_told_to(lake, monkeypatch):
+    def time_out(*_):
+        raise TimeoutError
+
+    files = lake.all_files()
+    monkeypatch.setattr("lakehouse_offload.iceberg.writer.IcebergWriter.commit", time_out)
+    monkeypatch.setattr("lakehouse_offload.delta.writer.DeltaWriter.commit", time_out)
+    assert run(lake, "restripe").exit_code == 1
+    assert "no leftovers; spared 1" in run(lake, "gc", "--delete").stdout
+    assert "4 leftovers" in run(lake, "gc", "--grace", "0").stdout
+    assert len(lake.all_files() - files) == 4
+    assert "removed 4 leftovers" in run(lake, "gc", "--grace", "0 Hours", "--delete").stdout
+    assert lake.all_files() == files
+
+
+def test_sigterm_cleans_up(lake, monkeypatch):
+    stem = Run.new_stem
+
+    def terminate_at_the_third_file(self):
+        if (made := stem(self)).endswith("-2"):
+            signal.raise_signal(signal.SIGTERM)
+        return made
+
+    files = lake.all_files()
+    monkeypatch.setattr(Run, "new_stem", terminate_at_the_third_file)
+    assert run(lake, "restripe").exit_code == 130
+    assert lake.all_files() == files
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["restripe", "--sort-by", "nope"], "unknown column 'nope'"),
+        (["restripe", "--where", "id >"], "Error: "),
+        (["gc", "--grace", "5"], "a number and a unit"),
+        (["gc", "--grace", "2 months"], "a number and a unit"),
+    ],
+)
+def test_bad_input_gives_one_message(lake, arguments, message):
+    result = run(lake, *arguments)
+    assert result.exit_code in (1, 2)
+    assert message in result.stderr
+    assert "--debug" not in result.stderr
+
+
+def test_a_namespace_goes_on_past_a_broken_table(tmp_path):
+    lake = IcebergLake(tmp_path)
+    lake.create(numbered(0, 3))
+    broken = lake.catalog.create_table("db.a", numbered(0, 1).schema, f"{tmp_path}/a")
+    Path(broken.metadata_location).unlink()
+    result = run(lake, "restripe", name="db")
+    assert (result.exit_code, "db.a" in result.stderr) == (1, True)
+    assert "db.t: rewrote 1 file" in result.stdout
