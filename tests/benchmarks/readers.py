@@ -1,0 +1,101 @@
+"""Each reader opens a table, and returns a function that runs the query into an Arrow table."""
+
+import functools
+import operator
+
+import deltalake
+import duckdb
+import polars as pl
+import pyarrow as pa
+import pyarrow.dataset as ds
+
+import lakehouse_offload as lo
+
+_OPERATORS = {"<": operator.lt, "<=": operator.le, "=": operator.eq, ">": operator.gt}
+_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+
+
+def read_pyiceberg(stored, query):
+    return _aggregated(_scan(stored.plain(), query), query)
+
+
+def read_deltalake(stored, query):
+    return _aggregated(
+        _delta_scan(
+            deltalake.DeltaTable(stored.folder, storage_options=stored.storage_options), query
+        ),
+        query,
+    )
+
+
+def read_pyarrow(stored, query):
+    tests = [
+        _OPERATORS[test](ds.field(*name.split(".")), value) for name, test, value in query.where
+    ]
+    where = functools.reduce(operator.and_, tests) if tests else None
+    columns = list(query.columns) or None
+    return _aggregated(
+        lambda: ds.dataset(stored.files).to_table(columns=columns, filter=where), query
+    )
+
+
+def read_duckdb(stored, query):
+    connection = duckdb.connect(config=_OFFLINE)
+
+    def run():
+        connection.read_parquet(stored.files).create_view("t")
+        return connection.sql(query.sql()).to_arrow_table()
+
+    return run
+
+
+def read_polars(stored, query):
+    def run():
+        frame = pl.SQLContext(t=pl.scan_parquet(stored.files)).execute(query.sql())
+        return frame.collect().to_arrow(compat_level=pl.CompatLevel.newest())
+
+    return run
+
+
+def read_offloaded(stored, query, mode):
+    table = stored.offloaded(mode)
+    return (lambda: lo.sql(query.sql(), t=table)) if query.aggregate else _scan(table, query)
+
+
+def read_offloaded_delta(stored, query):
+    properties = {
+        key: value for key, value in stored.catalog_properties.items() if key.startswith("offload.")
+    }
+    return _delta_scan(
+        lo.DeltaTable(stored.folder, storage_options=stored.storage_options, properties=properties),
+        query,
+    )
+
+
+PEERS = {
+    "pyiceberg": read_pyiceberg,
+    "deltalake": read_deltalake,
+    "pyarrow": read_pyarrow,
+    "DuckDB": read_duckdb,
+    "Polars": read_polars,
+}
+MODES = {mode: functools.partial(read_offloaded, mode=mode) for mode in ("auto", "always", "never")}
+READERS = {**PEERS, **MODES, "auto, Delta": read_offloaded_delta}
+
+
+def _scan(table, query):
+    return lambda: table.scan(query.where_text() or "true", query.columns or ("*",)).to_arrow()
+
+
+def _delta_scan(table, query):
+    return lambda: pa.table(table.scan(list(query.columns) or None, query.where_text() or None))
+
+
+def _aggregated(read, query):
+    """Readers that cannot aggregate hand their rows to DuckDB, as their users do."""
+    if not query.aggregate:
+        return read
+    connection = duckdb.connect(config=_OFFLINE)
+    return lambda: (
+        connection.from_arrow(read()).query("t", query.sql(filtered=False)).to_arrow_table()
+    )
