@@ -1,5 +1,7 @@
 """Where a Delta table wants new files, and how to commit them without doubling a row."""
 
+import json
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -93,6 +95,10 @@ class DeltaWriter(TableWriter):
         codec = self.configuration.get("delta.parquet.compression.codec")
         return self.layout_with(codec or self._codec_in_use())
 
+    @property
+    def file_bytes(self) -> int:
+        return size_setting(self.configuration, "delta.targetFileSize") or _FILE_BYTES
+
     def layout_with(self, codec: str) -> FileLayout:
         return FileLayout(
             columns=[
@@ -101,7 +107,7 @@ class DeltaWriter(TableWriter):
                 if column.name not in self.source.partition_columns and column.type != pa.null()
             ],
             codec=codec_named(codec),
-            file_bytes=size_setting(self.configuration, "delta.targetFileSize") or _FILE_BYTES,
+            file_bytes=self.file_bytes,
         )
 
     def refusal(self) -> str | None:
@@ -112,7 +118,7 @@ class DeltaWriter(TableWriter):
             return f"a rewrite could not honour the Delta writer feature {', '.join(unknown)}"
         if self._protocol.min_writer_version > 7:
             return f"it needs Delta writer version {self._protocol.min_writer_version}"
-        if '"variant"' in self._table.schema().to_json().replace('"name":"variant"', ""):
+        if re.search(r'[tT]ype":"variant"', self._table.schema().to_json()):
             return "it has a variant column"
         return None
 
@@ -206,7 +212,8 @@ class DeltaWriter(TableWriter):
 
     def _definition(self) -> object:
         mapping, partitioning = self.source.column_mapping, self.source.partition_columns
-        return self.table_id, self._table.schema().to_json(), mapping, partitioning, self.refusal()
+        schema = json.loads(self._table.schema().to_json())
+        return self.table_id, schema, mapping, partitioning, self.refusal()
 
     @cached_property
     def _logged_values(self) -> dict[str, PartitionValues]:
@@ -233,7 +240,9 @@ class DeltaWriter(TableWriter):
         rows = zip(*map(partition_texts, keys), strict=True) if keys else [()]
         return [_partition(dict(zip(names, row, strict=True))) for row in rows]
 
-    def _new_location(self, name: str, partition: Partition) -> str:
+    def _new_location(self, name: str, partition: Partition | None) -> str:
+        if partition is None:
+            return f"{self.data_folder}/{name}"
         values = ((column, partition.value.get(column)) for column in self._stored_partition_names)
         folders = (
             f"{quote(column, safe='')}={quote(text or '__HIVE_DEFAULT_PARTITION__', safe='')}"

@@ -20,6 +20,7 @@ from lakehouse_offload.iceberg.config import configured_settings, with_propertie
 from lakehouse_offload.iceberg.errors import error_like
 from lakehouse_offload.iceberg.mixins import mix_into
 from lakehouse_offload.iceberg.table import OffloadedTable, with_settings
+from lakehouse_offload.iceberg.transaction import AlignedTransaction
 from lakehouse_offload.settings import Settings, suggestion
 
 
@@ -36,6 +37,12 @@ class OffloadedCatalog(Catalog):
     def create_table(self, *args: Any, **kwargs: Any) -> OffloadedTable:
         table = super().create_table(*args, **kwargs)  # type: ignore[safe-super]
         return with_settings(table, self.offload_settings)
+
+    def create_table_transaction(self, *args: Any, **kwargs: Any) -> Any:
+        plain = super().create_table_transaction(*args, **kwargs)  # type: ignore[safe-super]
+        transaction = mix_into(plain, AlignedTransaction)
+        transaction.offload_settings = self.offload_settings
+        return transaction
 
     def register_table(
         self, identifier: str | Identifier, *args: Any, **kwargs: Any

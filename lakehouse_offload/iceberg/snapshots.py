@@ -1,6 +1,7 @@
 """Writes the manifests of a snapshot that swaps data files, each under its own partition spec."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
+from functools import cache, partial
 
 from pyiceberg.io import FileIO
 from pyiceberg.manifest import (
@@ -22,10 +23,11 @@ from pyiceberg.table.snapshots import (
     Summary,
     update_snapshot_summaries,
 )
-from pyiceberg.transforms import VoidTransform
 
+from lakehouse_offload.errors import OffloadError
 from lakehouse_offload.iceberg.delete_index import DeleteIndex, is_equality
 from lakehouse_offload.iceberg.manifests import live_entries, manifests_of
+from lakehouse_offload.iceberg.specs import spec_to_write, writable_spec
 
 
 class SnapshotFiles:
@@ -36,6 +38,7 @@ class SnapshotFiles:
         self._table = table
         self._metadata = table.metadata
         self._stem = stem
+        self._spec = cache(partial(spec_to_write, table.metadata))
         self._id = table.metadata.new_snapshot_id()
         self._summary = SnapshotSummaryCollector()
         self._codec = table.properties.get(
@@ -67,7 +70,7 @@ class SnapshotFiles:
             self._codec,  # type: ignore[arg-type]
         ) as writer:
             writer.add_manifests(manifests)
-        return Snapshot(  # type: ignore[call-arg]
+        snapshot = Snapshot(  # type: ignore[call-arg]
             snapshot_id=self._id,
             parent_snapshot_id=parent_id,
             sequence_number=sequence_number,
@@ -75,6 +78,26 @@ class SnapshotFiles:
             summary=Summary(operation, **self._counts(parent)),
             schema_id=self._metadata.current_schema_id,
         )
+        self._check_readable(snapshot, old, gone, added)
+        return snapshot
+
+    def _check_readable(
+        self,
+        snapshot: Snapshot,
+        old: Sequence[ManifestFile],
+        gone: Set[str],
+        added: Sequence[DataFile],
+    ) -> None:
+        """Read the snapshot back: once it is committed, a bad manifest stops every reader."""
+
+        def paths(manifests: Iterable[ManifestFile]) -> list[str]:
+            return [e.data_file.file_path for m in manifests for e in live_entries(io, m)]
+
+        io = self._table.io
+        new = manifests_of(io, snapshot)
+        kept = [path for path in paths(set(old) - set(new)) if path not in gone]
+        if sorted(paths(set(new) - set(old))) != sorted([*kept, *(f.file_path for f in added)]):
+            raise OffloadError(f"{snapshot.manifest_list} does not list what was written to it")
 
     def _counts(self, parent: Snapshot | None) -> dict[str, str]:
         counts = self._summary.build()
@@ -98,7 +121,7 @@ class SnapshotFiles:
                         data_file=data_file,
                     )
                     writer.add(entry)
-                    spec = self._metadata.specs()[spec_id]
+                    spec = self._spec(spec_id)
                     self._summary.add_file(data_file, self._metadata.schema(), spec)
             manifests.append(writer.to_manifest_file())
         return manifests
@@ -107,7 +130,7 @@ class SnapshotFiles:
         entries = live_entries(self._table.io, manifest)
         if not any(entry.data_file.file_path in gone for entry in entries):
             return [manifest] if entries else []
-        spec = self._metadata.specs()[manifest.partition_spec_id]
+        spec = self._spec(manifest.partition_spec_id)
         with self._writer(spec.spec_id, manifest.content) as writer:
             for entry in entries:
                 if entry.data_file.file_path in gone:
@@ -119,7 +142,7 @@ class SnapshotFiles:
 
     def _writer(self, spec_id: int, content: ManifestContent) -> ManifestWriter:
         output = self._table.io.new_output(self._new_location())
-        spec = self._metadata.specs()[spec_id]
+        spec = self._spec(spec_id)
         arguments = (spec, self._metadata.schema(), output, self._id, self._codec)
         if content == ManifestContent.DELETES:
             return DeleteManifestWriter(*arguments)  # type: ignore[arg-type]
@@ -173,13 +196,6 @@ def _spent_deletes(
     return {
         entry.data_file.file_path
         for entry in deletes
-        if entry.data_file not in needed and is_writable(table, entry.data_file.spec_id)
+        if entry.data_file not in needed
+        and writable_spec(table.metadata, entry.data_file.spec_id) is not None
     }
-
-
-def is_writable(table: Table, spec_id: int) -> bool:
-    """Tell whether manifests of a spec can be written: that takes the types of its columns."""
-    return all(
-        field.transform == VoidTransform() or table.schema().find_column_name(field.source_id)
-        for field in table.specs()[spec_id].fields
-    )

@@ -2,39 +2,33 @@
 
 import uuid
 import warnings
-from collections.abc import Iterable
-from typing import TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
 import pyarrow as pa
-from pyiceberg.expressions import AlwaysFalse, BooleanExpression
+from pyiceberg.expressions import AlwaysFalse, And, BooleanExpression, EqualTo, IsNaN, IsNull, Or
 from pyiceberg.io.pyarrow import (
     _check_pyarrow_schema_compatible,
     _dataframe_to_data_files,
 )
 from pyiceberg.manifest import (
     DataFile,
-    ManifestContent,
-    ManifestEntry,
-    ManifestEntryStatus,
-    ManifestFile,
 )
 from pyiceberg.schema import Schema
 from pyiceberg.table import ALWAYS_TRUE, DOWNCAST_NS_TIMESTAMP_TO_US_ON_WRITE, Table, Transaction
 from pyiceberg.table.refs import MAIN_BRANCH
 from pyiceberg.table.snapshots import Operation
-from pyiceberg.table.update import UpdatesAndRequirements
-from pyiceberg.table.update.snapshot import _OverwriteFiles
 from pyiceberg.transforms import IdentityTransform
-from pyiceberg.typedef import EMPTY_DICT
+from pyiceberg.typedef import EMPTY_DICT, Record
 from pyiceberg.utils.config import Config
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.iceberg.commit import table_at
 from lakehouse_offload.iceberg.filter_text import to_expression
 from lakehouse_offload.iceberg.filters import parse_filter
-from lakehouse_offload.iceberg.manifests import live_entries, manifests_of
 from lakehouse_offload.iceberg.metrics import data_file_of
-from lakehouse_offload.iceberg.snapshots import entries_of
+from lakehouse_offload.iceberg.mixins import mix_into
+from lakehouse_offload.iceberg.producers import SwapFiles, TypedManifests
 from lakehouse_offload.iceberg.source import IcebergSource
 from lakehouse_offload.iceberg.tasks import IcebergFileTask
 from lakehouse_offload.iceberg.writer import IcebergWriter
@@ -52,7 +46,7 @@ class AlignedTransaction(Transaction):
 
     def __init__(self, table: Table, settings: Settings) -> None:
         super().__init__(table)
-        self._settings = settings
+        self.offload_settings = settings
 
     def append(
         self,
@@ -97,7 +91,7 @@ class AlignedTransaction(Transaction):
         self._check(df, branch)
         if files := self._written(df):
             names = [str(metadata.schema().find_column_name(field.source_id)) for field in fields]
-            partitions = self._build_partition_predicate({file.partition for file in files}, names)
+            partitions = _in_partitions(names, {file.partition for file in files})
             self.delete(partitions, snapshot_properties, True, branch, Operation.OVERWRITE)
             self._append_files(files, snapshot_properties, branch)
 
@@ -112,14 +106,14 @@ class AlignedTransaction(Transaction):
         """Remove just the rows that a scan with this filter returns, by rewriting their files."""
         self._check_writable(branch)
         removed, added = self._without_matches(delete_filter, case_sensitive, branch)
-        with _SwapFiles(
+        with SwapFiles(
             operation=Operation.OVERWRITE if added else Operation.DELETE,
             transaction=self,
             io=self._table.io,
             snapshot_properties=snapshot_properties,
             branch=branch,
         ) as swap:
-            swap._isolation_operation = _isolation_operation or Operation.DELETE
+            swap.isolate_as(_isolation_operation or Operation.DELETE)
             swap.delete_by_predicate(to_expression(delete_filter), case_sensitive)
             for data_file in removed:
                 swap.delete_data_file(data_file)
@@ -150,7 +144,7 @@ class AlignedTransaction(Transaction):
         return removed, added
 
     def _writer(self) -> IcebergWriter:
-        return IcebergWriter(table_at(self._table, self.table_metadata), self._settings)
+        return IcebergWriter(table_at(self._table, self.table_metadata), self.offload_settings)
 
     def _check_writable(self, branch: str | None) -> None:
         metadata = self.table_metadata
@@ -199,52 +193,23 @@ class AlignedTransaction(Transaction):
     def _append_files(
         self, files: list[DataFile], snapshot_properties: dict[str, str], branch: str | None
     ) -> None:
-        with self._append_snapshot_producer(snapshot_properties, branch) as producer:
+        plain = self._append_snapshot_producer(snapshot_properties, branch)
+        with mix_into(plain, TypedManifests) as producer:  # type: ignore[type-abstract]
             for data_file in files:
                 producer.append_data_file(data_file)
 
 
-class _SwapFiles(_OverwriteFiles):
-    """Finds files by path alone, where pyiceberg's partition filters miss NaN and old specs."""
+def _in_partitions(names: Sequence[str], partitions: Iterable[Record]) -> BooleanExpression:
+    def holds(name: str, value: Any) -> BooleanExpression:
+        if value is None:
+            return IsNull(name)
+        return EqualTo(name, value) if value == value else IsNaN(name)
 
-    def _commit(self) -> UpdatesAndRequirements:
-        return super()._commit() if self._deleted_data_files else ((), ())
-
-    def _build_delete_files_partition_predicate(self) -> None:
-        pass
-
-    def _deleted_entries(self) -> list[ManifestEntry]:
-        deleted = [
-            ManifestEntry.from_args(
-                status=ManifestEntryStatus.DELETED,
-                snapshot_id=self.snapshot_id,
-                sequence_number=entry.sequence_number,
-                file_sequence_number=entry.file_sequence_number,
-                data_file=entry.data_file,
-            )
-            for entry in entries_of(self._io, self._old_manifests(), ManifestContent.DATA)
-            if entry.data_file in self._deleted_data_files
-        ]
-        self._validate_required_deletes(deleted)
-        return deleted
-
-    def _existing_manifests(self) -> list[ManifestFile]:
-        manifests = []
-        for manifest in self._old_manifests():
-            entries = live_entries(self._io, manifest)
-            kept = [entry for entry in entries if entry.data_file not in self._deleted_data_files]
-            if kept and len(kept) < len(entries):
-                with self.new_manifest_writer(self.spec(manifest.partition_spec_id)) as writer:
-                    for entry in kept:
-                        writer.existing(entry)
-                manifests.append(writer.to_manifest_file())
-            elif kept:
-                manifests.append(manifest)
-        return manifests
-
-    def _old_manifests(self) -> list[ManifestFile]:
-        parent = self._transaction.table_metadata.snapshot_by_id(self._parent_snapshot_id or -1)
-        return manifests_of(self._io, parent) if parent else []
+    tests = (
+        And(ALWAYS_TRUE, *(holds(name, record[position]) for position, name in enumerate(names)))
+        for record in partitions
+    )
+    return Or(AlwaysFalse(), *tests)
 
 
 def _has_ids(field: pa.Field) -> bool:

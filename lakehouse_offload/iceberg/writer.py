@@ -15,8 +15,8 @@ from pyiceberg.typedef import Record
 from lakehouse_offload.iceberg.commit import commit_change, table_at
 from lakehouse_offload.iceberg.manifests import live_entries, manifests_of
 from lakehouse_offload.iceberg.metrics import iceberg_value
-from lakehouse_offload.iceberg.snapshots import is_writable
 from lakehouse_offload.iceberg.source import IcebergSource, table_name
+from lakehouse_offload.iceberg.specs import spec_to_write, writable_spec
 from lakehouse_offload.iceberg.tasks import IcebergFileTask
 from lakehouse_offload.scan.columns import Column, Path
 from lakehouse_offload.scan.source import FileTask
@@ -52,6 +52,12 @@ class IcebergWriter(TableWriter):
     def store(self) -> OutputStore:
         return store_for_iceberg(self.data_folder, self._table.io.properties, self.source.settings)
 
+    @property
+    def file_bytes(self) -> int:
+        name = TableProperties.WRITE_TARGET_FILE_SIZE_BYTES
+        default = TableProperties.WRITE_TARGET_FILE_SIZE_BYTES_DEFAULT
+        return number_setting(self._metadata.properties, name) or default
+
     @cached_property
     def layout(self) -> FileLayout:
         properties = self._metadata.properties
@@ -66,8 +72,7 @@ class IcebergWriter(TableWriter):
                 properties.get(TableProperties.PARQUET_COMPRESSION)
                 or TableProperties.PARQUET_COMPRESSION_DEFAULT
             ),
-            file_bytes=setting(TableProperties.WRITE_TARGET_FILE_SIZE_BYTES)
-            or TableProperties.WRITE_TARGET_FILE_SIZE_BYTES_DEFAULT,
+            file_bytes=self.file_bytes,
             level=setting(TableProperties.PARQUET_COMPRESSION_LEVEL, lowest=-22),
             max_rows=setting(TableProperties.PARQUET_ROW_GROUP_LIMIT),
             bloom_paths=frozenset(
@@ -88,8 +93,8 @@ class IcebergWriter(TableWriter):
 
     def file_refusal(self, task: FileTask) -> str | None:
         assert isinstance(task, IcebergFileTask)
-        if not is_writable(self._table, task.entry.data_file.spec_id):
-            return "the file is partitioned by a column that has been dropped"
+        if self._writable_specs[task.entry.data_file.spec_id] is None:
+            return "the type of one of the file's partition fields is unknown"
         return None
 
     def partition_of(self, task: FileTask) -> Partition:
@@ -119,6 +124,12 @@ class IcebergWriter(TableWriter):
         return set(map(posixpath.basename, locations))
 
     @cached_property
+    def _writable_specs(self) -> dict[int, PartitionSpec | None]:
+        return {
+            spec_id: writable_spec(self._metadata, spec_id) for spec_id in self._metadata.specs()
+        }
+
+    @cached_property
     def _leaf_paths(self) -> dict[int | None, Path]:
         return {
             lineage[-1].field_id: tuple(column.name for column in lineage)
@@ -136,7 +147,7 @@ class IcebergWriter(TableWriter):
         ]
 
     def _partitions(self, keys: Sequence[pa.Array]) -> list[Partition]:
-        spec = self._metadata.spec()
+        spec = spec_to_write(self._metadata, self._metadata.default_spec_id)
         columns = [
             [iceberg_value(value, field.field_type) for value in to_values(key)]
             for key, field in zip(keys, spec.partition_type(self._schema).fields, strict=True)
@@ -144,10 +155,10 @@ class IcebergWriter(TableWriter):
         rows = zip(*columns, strict=True) if columns else [()]
         return [_partition(spec.spec_id, Record(*row)) for row in rows]
 
-    def _new_location(self, name: str, partition: Partition) -> str:
-        spec_id, record = partition.value
-        spec = self._metadata.specs()[spec_id]
-        if spec.is_unpartitioned():
+    def _new_location(self, name: str, partition: Partition | None) -> str:
+        spec_id, record = partition.value if partition else (None, None)
+        spec = None if spec_id is None else self._writable_specs[spec_id]
+        if spec is None or spec.is_unpartitioned():
             return self._provider.new_data_location(name)
         return self._provider.new_data_location(name, _KnownPartition(spec, self._schema, record))
 

@@ -7,7 +7,7 @@ from pyiceberg.table import StaticTable, Table
 
 from lakehouse_offload.delta import writer as delta
 from lakehouse_offload.delta.source import reading_log
-from lakehouse_offload.delta.table import offload_table
+from lakehouse_offload.delta.table import DeltaTable
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.filters import sql
 from lakehouse_offload.iceberg import commit as iceberg
@@ -18,6 +18,7 @@ from lakehouse_offload.scan.planning import file_bounds
 from lakehouse_offload.scan.predicate import FALSE, TRUE, Predicate
 from lakehouse_offload.scan.source import FileTask
 from lakehouse_offload.scan.statistics import simplify
+from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.table import TableWriter
 
 
@@ -27,7 +28,8 @@ def latest_writer(table: Any) -> TableWriter:
         latest = table if isinstance(table, StaticTable) else iceberg.reloaded(table)
         return IcebergWriter(latest, settings_of(table))
     if isinstance(table, deltalake.DeltaTable):
-        return delta.DeltaWriter(delta.reloaded(table), offload_table(table, None).settings)
+        settings = table.settings if isinstance(table, DeltaTable) else Settings()
+        return delta.DeltaWriter(delta.reloaded(table), settings)
     raise InvalidInputError(
         f"expected a pyiceberg Table or a deltalake.DeltaTable, not {type(table).__name__}"
     )

@@ -18,7 +18,6 @@ from lakehouse_offload.scan.predicate import TRUE
 from lakehouse_offload.scan.source import FileTask
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
-from lakehouse_offload.writing.files import FileLayout
 from lakehouse_offload.writing.partitions import Partition
 from lakehouse_offload.writing.sort import SortKey
 from lakehouse_offload.writing.table import TableWriter
@@ -68,19 +67,23 @@ class Job:
 
 @dataclass
 class Plan:
+    writer: TableWriter
+    goal: Goal
     jobs: list[Job] = field(default_factory=list)
     files_left: int = 0
     """Files that are already as they should be."""
+    small_files_left: Counter[Partition] = field(default_factory=Counter)
     refused: Counter[str] = field(default_factory=Counter)
 
 
-def small_file_bytes(layout: FileLayout) -> int:
+def small_file_bytes(writer: TableWriter) -> int:
     """Return the size below which a file is worth merging with others of its partition."""
-    return min(_SMALL_FILE_BYTES, layout.file_bytes // 2)
+    return min(_SMALL_FILE_BYTES, writer.file_bytes // 2)
 
 
 def plan_restripe(writer: TableWriter, tasks: Sequence[FileTask], goal: Goal) -> Plan:
-    plan = Plan()
+    plan = Plan(writer, goal)
+    small = small_file_bytes(writer)
     listings = Counter(task.location for task in tasks)
     partitions: dict[Partition, list[Input]] = defaultdict(list)
     with ThreadPoolExecutor(FOOTERS_AT_ONCE) as pool:
@@ -92,9 +95,12 @@ def plan_restripe(writer: TableWriter, tasks: Sequence[FileTask], goal: Goal) ->
             else:
                 partitions[writer.partition_of(found.task)].append(found)
     for partition, inputs in partitions.items():
-        groups = _to_sort(inputs) if goal.sort_keys else _to_align(inputs, writer.layout)
+        groups = _to_sort(inputs) if goal.sort_keys else _to_align(inputs, writer)
         plan.jobs += [Job(partition, group) for group in groups]
-        plan.files_left += len(inputs) - sum(map(len, groups))
+        taken = {file.task for group in groups for file in group}
+        left = [file.size_bytes for file in inputs if file.task not in taken]
+        plan.files_left += len(left)
+        plan.small_files_left[partition] = sum(size < small for size in left)
     return plan
 
 
@@ -140,10 +146,10 @@ def _to_sort(inputs: list[Input]) -> list[list[Input]]:
     return [] if len(steps) == 1 and all(file.is_done for file in inputs) else [inputs]
 
 
-def _to_align(inputs: list[Input], layout: FileLayout) -> list[list[Input]]:
-    small = small_file_bytes(layout)
+def _to_align(inputs: list[Input], writer: TableWriter) -> list[list[Input]]:
+    small = small_file_bytes(writer)
     wanted = [file for file in inputs if not file.is_done or file.size_bytes < small]
-    groups = _packed(wanted, layout.file_bytes)
+    groups = _packed(wanted, writer.file_bytes)
     return [group for group in groups if len(group) > 1 or not group[0].is_done]
 
 

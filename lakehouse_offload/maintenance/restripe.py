@@ -3,14 +3,16 @@
 import os
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from lakehouse_offload.errors import (
     ConflictError,
     InvalidInputError,
+    OffloadError,
     OffloadWarning,
     UnsupportedError,
 )
@@ -20,13 +22,13 @@ from lakehouse_offload.maintenance.plan import Goal, Plan, plan_restripe, small_
 from lakehouse_offload.maintenance.rewrite import Rewrite, Rewritten
 from lakehouse_offload.maintenance.runs import Run
 from lakehouse_offload.placement.extent import COPY_REMEDY
-from lakehouse_offload.writing.table import TableWriter
 
 Progress = Callable[[int, int], None]
 """Called from any thread with the rows done so far, and the rows to do in all."""
 
 _MOST_CONFLICTS = 4
 _DEFAULT_WORKERS = 4
+_COMMIT_BYTES = 4 << 30
 
 
 @dataclass
@@ -53,7 +55,7 @@ def restripe(
     bloom_filters: ColumnNames = None,
     dry_run: bool = False,
     workers: int | None = None,
-    commit_bytes: int = 4 << 30,
+    commit_bytes: int = _COMMIT_BYTES,
     progress: Progress | None = None,
 ) -> RestripeReport:
     """Rewrite the latest snapshot of an Iceberg or Delta table, and move `table` to the result.
@@ -70,84 +72,85 @@ def restripe(
         commit_bytes: commit whenever this much has been rewritten.
         progress: called with the rows done and the rows to do.
     """
-    if workers is not None and workers < 1:
-        raise InvalidInputError(f"workers is {workers}; use 1 or more")
-    job = Restripe(table, sort_by, where, bloom_filters)
-    report = job.dry_run() if dry_run else job.run(workers, commit_bytes, progress)
+    job = Restripe(table, sort_by, where, bloom_filters, workers, commit_bytes, progress)
+    report = job.dry_run() if dry_run else job.run()
     if report.files_refused:
         warnings.warn(_refusal(report.table, report.files_refused), OffloadWarning, stacklevel=2)
     return report
 
 
+@dataclass
 class Restripe:
     """Plans and rewrites, and does so again after a conflict or to merge what came out small."""
 
-    def __init__(
-        self,
-        table: Any,
-        sort_by: SortOrder = None,
-        where: Any = None,
-        bloom_filters: ColumnNames = None,
-        spared: Collection[str] = (),
-    ) -> None:
-        """Files whose locations are `spared` are not looked at."""
-        self._table = table
-        self._sort_by = sort_by
-        self._where = where
-        self._bloom_filters = bloom_filters
-        self._spared = spared
-        self._own_files: dict[str, int] = {}
+    table: Any
+    sort_by: SortOrder = None
+    where: Any = None
+    bloom_filters: ColumnNames = None
+    workers: int | None = None
+    commit_bytes: int = _COMMIT_BYTES
+    progress: Progress | None = None
+    spared: Collection[str] = ()
+    """The locations of files that are not to be looked at."""
+    _own_files: dict[str, int] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and self.workers < 1:
+            raise InvalidInputError(f"workers is {self.workers}; use 1 or more")
 
     def dry_run(self) -> RestripeReport:
-        writer, _, plan = self._planned()
-        report = _first_report(writer, plan)
+        plan = self._plan()
+        report = _first_report(plan)
         inputs = [file for job in plan.jobs for file in job.inputs]
         report.files_rewritten = len(inputs)
         report.bytes_rewritten = sum(file.size_bytes for file in inputs)
         return report
 
-    def run(
-        self,
-        workers: int | None = None,
-        commit_bytes: int = 4 << 30,
-        progress: Progress | None = None,
-    ) -> RestripeReport:
-        writer, goal, plan = self._planned()
-        report = _first_report(writer, plan)
-        workers = workers or min(_DEFAULT_WORKERS, os.cpu_count() or 1)
-        meter = _Meter(progress)
-        conflicts = 0
-        with ExitStack() as stack:
-            stack.callback(refresh, self._table)
-            run = stack.enter_context(Run(writer)) if plan.jobs else None
-            while run and plan.jobs:
-                meter.expect(sum(file.row_count for job in plan.jobs for file in job.inputs))
-                rewrite = Rewrite(writer, run, goal, meter.advance)
-                rewrite.carry_out(plan.jobs, workers, commit_bytes)
-                committed = [done for group in rewrite.commits for done in group]
-                report.commits += len(rewrite.commits)
-                self._count(report, committed)
-                conflicts += rewrite.conflict is not None
-                if conflicts == _MOST_CONFLICTS:
-                    raise ConflictError(
-                        f"{rewrite.conflict}, {conflicts} times over; {report.files_rewritten} "
-                        "files were restriped; run it again when the table is quieter"
-                    )
-                if not rewrite.conflict and (goal.sort_keys or not _can_merge(writer, committed)):
-                    break
-                writer, goal, plan = self._planned()
-                report.files_refused = dict(plan.refused)
+    def run(self) -> RestripeReport:
+        plan = self._plan()
+        report = _first_report(plan)
+        try:
+            if plan.jobs:
+                with Run(plan.writer) as run:
+                    self._make_passes(run, plan, report)
+        except BaseException:
+            with suppress(OffloadError):
+                refresh(self.table)
+            raise
+        refresh(self.table)
         return report
 
-    def _planned(self) -> tuple[TableWriter, Goal, Plan]:
-        writer = latest_writer(self._table)
+    def _make_passes(self, run: Run, plan: Plan, report: RestripeReport) -> None:
+        workers = self.workers or min(_DEFAULT_WORKERS, os.cpu_count() or 1)
+        meter = _Meter(self.progress)
+        conflicts = 0
+        while plan.jobs:
+            meter.expect(sum(file.row_count for job in plan.jobs for file in job.inputs))
+            rewrite = Rewrite(plan, run, meter.advance)
+            rewrite.carry_out(workers, self.commit_bytes)
+            committed = [done for group in rewrite.commits for done in group]
+            report.commits += len(rewrite.commits)
+            self._count(report, committed)
+            conflicts += rewrite.conflict is not None
+            if conflicts == _MOST_CONFLICTS:
+                raise ConflictError(
+                    f"{rewrite.conflict}, {conflicts} times over; {report.files_rewritten} "
+                    "files were restriped; run it again when the table is quieter"
+                )
+            if not rewrite.conflict and not _leaves_files_to_merge(plan, committed):
+                return
+            plan = self._plan()
+            report.files_refused = dict(plan.refused)
+
+    def _plan(self) -> Plan:
+        writer = latest_writer(self.table)
         name, columns = writer.source.name, writer.source.columns
         if reason := writer.refusal():
             remedy = COPY_REMEDY.format(table=name)
             raise UnsupportedError(f"cannot restripe {name}: {reason}; {remedy}")
-        goal = Goal(sort_keys(columns, self._sort_by), bloom_paths(columns, self._bloom_filters))
-        tasks = [t for t in selected_tasks(writer, self._where) if t.location not in self._spared]
-        return writer, goal, plan_restripe(writer, tasks, goal)
+        goal = Goal(sort_keys(columns, self.sort_by), bloom_paths(columns, self.bloom_filters))
+        tasks = [t for t in selected_tasks(writer, self.where) if t.location not in self.spared]
+        return plan_restripe(writer, tasks, goal)
 
     def _count(self, report: RestripeReport, committed: list[Rewritten]) -> None:
         """Files that one pass wrote and the next merged count as neither read nor written."""
@@ -178,8 +181,8 @@ class _Meter:
                 self._progress(self._done, self._total)
 
 
-def _first_report(writer: TableWriter, plan: Plan) -> RestripeReport:
-    name = writer.source.name
+def _first_report(plan: Plan) -> RestripeReport:
+    name = plan.writer.source.name
     if plan.refused and not plan.jobs and not plan.files_left:
         raise UnsupportedError(_refusal(name, plan.refused))
     return RestripeReport(name, files_skipped=plan.files_left, files_refused=dict(plan.refused))
@@ -190,7 +193,11 @@ def _refusal(name: str, refused: dict[str, int]) -> str:
     return f"cannot restripe some files of {name}: {reasons}; {COPY_REMEDY.format(table=name)}"
 
 
-def _can_merge(writer: TableWriter, committed: list[Rewritten]) -> bool:
-    """Tell whether the pass wrote small files that another might merge."""
-    small = small_file_bytes(writer.layout)
-    return any(new.file.size_bytes < small for done in committed for new in done.files)
+def _leaves_files_to_merge(plan: Plan, committed: list[Rewritten]) -> bool:
+    """Tell whether some partition now has two small files."""
+    limit = small_file_bytes(plan.writer)
+    written = (new for done in committed for new in done.files)
+    small = plan.small_files_left + Counter(
+        new.partition for new in written if new.file.size_bytes < limit
+    )
+    return not plan.goal.sort_keys and any(count > 1 for count in small.values())

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from lakehouse_offload.errors import ConflictError, OffloadError
-from lakehouse_offload.maintenance.plan import Goal, Job
+from lakehouse_offload.maintenance.plan import Job, Plan
 from lakehouse_offload.maintenance.runs import Run
 from lakehouse_offload.scan.executor import Scan
 from lakehouse_offload.writing.conform import conformed
 from lakehouse_offload.writing.rereading import SomeFiles
 from lakehouse_offload.writing.sort import sorted_batches
-from lakehouse_offload.writing.table import Change, NewFile, StaleFilesError, TableWriter
+from lakehouse_offload.writing.table import Change, NewFile, StaleFilesError
 
 _COMMIT_SECONDS = 300
 
@@ -30,25 +30,24 @@ class Rewritten:
 class Rewrite:
     """One pass over one snapshot. `commits` and `conflict` say how it went."""
 
-    def __init__(
-        self, writer: TableWriter, run: Run, goal: Goal, advance: Callable[[int], None]
-    ) -> None:
+    def __init__(self, plan: Plan, run: Run, advance: Callable[[int], None]) -> None:
         self.commits: list[list[Rewritten]] = []
         self.conflict: ConflictError | None = None
-        self._writer = writer
+        self._writer = plan.writer
+        self._jobs = plan.jobs
         self._run = run
-        self._goal = goal
+        self._goal = plan.goal
         self._advance = advance
-        layout = writer.layout
-        self._layout = replace(layout, bloom_paths=layout.bloom_paths | goal.bloom_paths)
+        layout = plan.writer.layout
+        self._layout = replace(layout, bloom_paths=layout.bloom_paths | plan.goal.bloom_paths)
         self._stopping = threading.Event()
         self._uncommitted: list[Rewritten] = []
 
-    def carry_out(self, jobs: Sequence[Job], workers: int, commit_bytes: int) -> None:
+    def carry_out(self, workers: int, commit_bytes: int) -> None:
         pool = ThreadPoolExecutor(workers, thread_name_prefix="restripe")
         futures: deque[Future[Rewritten]] = deque()
         try:
-            futures.extend(pool.submit(self._rewritten, job) for job in jobs)
+            futures.extend(pool.submit(self._rewritten, job) for job in self._jobs)
             deadline, read_bytes = time.monotonic() + _COMMIT_SECONDS, 0
             while futures:
                 self._uncommitted.append(futures[0].result())

@@ -68,7 +68,7 @@ def status(table: Any) -> TableStatus:
             rewritable = not refused and not writer.file_refusal(task)
             _add(found, file)
             found.files_with_deletes += task.load_deletes is not None
-            if rewritable and file.size_bytes < small_file_bytes(writer.layout):
+            if rewritable and file.size_bytes < small_file_bytes(writer):
                 small[writer.partition_of(task)] += 1
             for (reason, remedy), sizes in file.blocked.items():
                 remedy = COPY_REMEDY if remedy == RESTRIPE_REMEDY and not rewritable else remedy

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.scan.columns import Column, child_fields, is_list, schema_of
+from lakehouse_offload.scan.values import storage_type
 
 _BATCH_BYTES = 8 << 20
 
@@ -47,7 +48,7 @@ def _fit(column: Column, given: pa.DataType) -> Column:
     if column.type in (pa.binary(), pa.large_binary()):
         return retyped(given if given == pa.large_binary() else pa.binary())
     if not column.children:
-        return column
+        return retyped(storage_type(column.type))  # pyarrow's kernels stumble on nested UUIDs.
     fields = child_fields(given)
     if pa.types.is_struct(column.type):
         return column.with_children(_fitted(column.children, fields))
@@ -88,14 +89,20 @@ def _converted(array: pa.Array, column: Column) -> pa.Array:
         array = pa.concat_arrays([array])  # Drops the entries that lie outside a slice.
         keys, items = map(_converted, (array.keys, array.items), column.children)
         return pa.MapArray.from_arrays(array.offsets, keys, items, type=column.type, mask=mask)
-    ends = pc.cumulative_sum(array.value_lengths().cast(pa.int64()).fill_null(0))
-    offsets = pa.concat_arrays([pa.array([0], pa.int64()), ends])
-    values = _converted(array.flatten(), column.children[0])
+    if pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
+        array = pa.concat_arrays([array])
+        offsets, values = array.offsets, array.values
+    else:
+        ends = pc.cumulative_sum(array.value_lengths().cast(pa.int64()).fill_null(0))
+        offsets, values = pa.concat_arrays([pa.array([0], pa.int64()), ends]), array.flatten()
+    values = _converted(values, column.children[0])
     kind = pa.LargeListArray if pa.types.is_large_list(column.type) else pa.ListArray
     return kind.from_arrays(offsets, values, type=column.type, mask=mask)
 
 
 def _cast(array: pa.Array, column: Column) -> pa.Array:
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
     if array.type == column.type:
         return array
     try:

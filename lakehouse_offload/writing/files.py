@@ -146,7 +146,7 @@ def _new_writer(layout: FileLayout, schema: pa.Schema, object_bytes: int) -> _na
 
 
 def _stored_field(column: Column, field: pa.Field) -> pa.Field:
-    kind = field.type
+    kind = column.type if isinstance(column.type, pa.BaseExtensionType) else field.type
     if column.children:
         kind = nested_type(kind, list(map(_stored_field, column.children, child_fields(kind))))
     metadata = None if column.field_id is None else {FIELD_ID_KEY: str(column.field_id)}

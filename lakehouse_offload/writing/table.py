@@ -21,6 +21,8 @@ from lakehouse_offload.writing.files import FileLayout, WrittenFile, write_files
 from lakehouse_offload.writing.partitions import Partition, by_partition
 
 _COMMIT_ATTEMPTS = 12
+_MAX_NAME_BYTES = 255
+_MAX_KEY_BYTES = 1024
 _SMALL_PARTITION_BYTES = 16 << 20
 _SMALL_PARTITIONS_AT_ONCE = 4
 
@@ -70,6 +72,11 @@ class TableWriter(ABC):
 
     @property
     @abstractmethod
+    def file_bytes(self) -> int:
+        """The size that the table wants its files to have."""
+
+    @property
+    @abstractmethod
     def layout(self) -> FileLayout: ...
 
     @abstractmethod
@@ -107,7 +114,16 @@ class TableWriter(ABC):
     def _partitions(self, keys: Sequence[pa.Array]) -> Sequence[Partition]: ...
 
     @abstractmethod
-    def _new_location(self, name: str, partition: Partition) -> str: ...
+    def _new_location(self, name: str, partition: Partition | None) -> str: ...
+
+    def _location(self, name: str, partition: Partition) -> str:
+        """A partition's folder is only a courtesy, and is left out where stores would refuse it."""
+        location = self._new_location(name, partition)
+        encoded = location.encode()
+        fits = (
+            len(encoded) <= _MAX_KEY_BYTES and max(map(len, encoded.split(b"/"))) <= _MAX_NAME_BYTES
+        )
+        return location if fits else self._new_location(name, None)
 
     def write(
         self,
@@ -128,7 +144,7 @@ class TableWriter(ABC):
 
         def locations(target: Partition) -> Iterator[str]:
             for number in numbers:
-                started.append(location := self._new_location(f"{stem}-{number}.parquet", target))
+                started.append(location := self._location(f"{stem}-{number}.parquet", target))
                 yield location
 
         def write_one(target: Partition, part: Iterator[pa.RecordBatch]) -> list[NewFile]:

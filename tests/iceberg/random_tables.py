@@ -20,12 +20,12 @@ DEFAULTS = {t.IntegerType(): 9, t.LongType(): 10, t.StringType(): "ab", t.Boolea
 
 
 class RandomTable:
-    def __init__(self, folder, seed):
+    def __init__(self, folder, seed, versions=(1, 2, 2, 3, 3)):
         self.random = random.Random(seed)
         self.ids = itertools.count(1)
         schema = Schema(self.field(depth=3), *self.struct(depth=0).fields, *self.struct(1).fields)
         version, row_group_rows = (
-            self.random.choice([1, 2, 2, 3, 3]),
+            self.random.choice(versions),
             self.random.choice([2, 7, 99]),
         )
         self.builder = TableBuilder(folder, schema, version, row_group_rows)

@@ -9,7 +9,7 @@ from pyiceberg.table.update.snapshot import _OverwriteFiles
 from pyiceberg.types import StringType
 
 import lakehouse_offload as lo
-from lakehouse_offload.iceberg.transaction import _SwapFiles
+from lakehouse_offload.iceberg.producers import SwapFiles
 from tests.lakes import IcebergLake, in_order, is_aligned, numbered, of_every_type
 
 NAN = float("nan")
@@ -134,6 +134,14 @@ def test_a_transaction_sees_its_own_changes_and_commits_once(lake):
     assert lake.ids() == [2, 3, 4, 5, 7]
 
 
+def test_a_table_that_is_created_with_its_rows(lake):
+    catalog = lo.load_catalog("test", **lake.properties)
+    with catalog.create_table_transaction(lake.name, numbered(0, 1).schema) as transaction:
+        transaction.append(numbered(0, 3))
+    assert lake.ids() == [0, 1, 2]
+    assert all(map(is_aligned, lake.files()))
+
+
 def test_branches_and_tags(lake):
     table = lake.create(numbered(0, 3))
     start = table.current_snapshot().snapshot_id
@@ -184,6 +192,6 @@ def test_bad_rows_change_nothing(lake, rows, message):
 
 
 def test_the_private_names_of_pyiceberg_that_we_override_still_exist():
-    overridden = [name for name in vars(_SwapFiles) if name.startswith("_") and "__" not in name]
+    overridden = [name for name in vars(SwapFiles) if name.startswith("_") and "__" not in name]
     assert [name for name in overridden if not hasattr(_OverwriteFiles, name)] == ["_old_manifests"]
     assert "_isolation_operation" in Transaction.delete.__annotations__

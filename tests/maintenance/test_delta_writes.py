@@ -78,7 +78,7 @@ def test_the_handle_moves_and_the_options_are_honoured(delta):
         ),
     )
     assert (table.version(), table.transaction_version("app")) == (1, 4)
-    assert table.history(1)[0]["note"] == "x"
+    assert next(iter(table.history(1)))["note"] == "x"
     footer = pq.read_metadata(delta.files()[0])
     assert (footer.num_row_groups, footer.row_group(0).column(0).compression) == (2, "GZIP")
 

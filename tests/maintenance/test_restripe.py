@@ -75,6 +75,14 @@ def test_small_aligned_files_merge_too(lake):
     assert (len(lake.files()), lake.ids()) == (1, list(range(15)))
 
 
+def test_a_partition_value_that_is_too_long_for_a_folder(lake):
+    rows = pa.table({"id": [1], "part": ["é" * 100]})
+    lake.create(rows.slice(0, 0), ["part"])
+    lake.append_aligned(rows)
+    lo.restripe(lake.table, sort_by="id")
+    assert in_order(lake.rows()) == in_order(rows)
+
+
 def test_an_empty_table_is_left_alone(lake):
     table = lake.create(numbered(0, 1).slice(0, 0))
     files = lake.all_files()

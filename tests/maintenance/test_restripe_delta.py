@@ -130,7 +130,7 @@ def test_a_column_that_is_added_meanwhile_is_survived(delta):
         deltalake.write_deltalake(delta.location, wider, mode="append", schema_mode="merge")
 
     lo.restripe(table, progress=once_written(widen))
-    assert delta.rows().sort_by("id")["more"].to_pylist() == [None] * 5 + [1]
+    assert delta.rows().select(["id", "more"]).sort_by("id")["more"].to_pylist() == [None] * 5 + [1]
     assert all(map(is_aligned, delta.files()))
 
 

@@ -125,6 +125,20 @@ def test_each_file_stays_under_its_own_spec(iceberg):
     assert [iceberg.rows(f"id = {n}").num_rows for n in (5, 17, 29)] == [1, 1, 1]
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_files_partitioned_by_a_column_that_was_dropped(iceberg, tmp_path, version):
+    builder = TableBuilder(tmp_path, SCHEMA, version)
+    builder.partition_by(("part", "identity"))
+    builder.append(numbered(0, 6).to_pylist())
+    builder.partition_by(*[("part", "void")] * (version == 1))
+    builder.append(numbered(6, 9).to_pylist())
+    builder.evolve(SCHEMA.select("id"))
+    table = lo.offload(register(iceberg, builder))
+    assert lo.restripe(table).files_rewritten == 4
+    table.overwrite(pa.table({"id": [9]}), "id < 2")
+    assert sorted(table.scan().to_arrow()["id"].to_pylist()) == list(range(2, 10))
+
+
 def test_evolved_columns_are_written_by_field_id(iceberg):
     table = iceberg.create(pa.table({"id": pa.array([1], pa.int32()), "a": ["a"], "b": ["b"]}))
     with table.update_schema() as schema:
