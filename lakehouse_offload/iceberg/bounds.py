@@ -20,6 +20,8 @@ def column_bounds(file: DataFile, leaf: Leaf) -> Bounds:
     """Return what an entry proves about one column, in the type being read."""
     field_id, rows = leaf.field_id, file.record_count
     floating = pa.types.is_floating(leaf.column.type)
+    if not leaf.has_statistics:
+        return Bounds(may_be_nan=floating)
     nulls = _get(file.null_value_counts, field_id)
     nans = _get(file.nan_value_counts, field_id) if floating else 0
     values = _get(file.value_counts, field_id)

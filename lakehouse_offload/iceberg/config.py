@@ -12,7 +12,8 @@ from lakehouse_offload.settings import Settings
 def configured_settings(config: Config, catalog_name: str) -> Settings:
     """Return the settings of a catalog's section, over those at the top of the configuration."""
     section = config.get_catalog_config(catalog_name) or {}
-    return with_properties(with_properties(Settings(), config.config), section)
+    top = {key: value for key, value in config.config.items() if key != "catalog"}
+    return with_properties(with_properties(Settings(), top), section)
 
 
 def plain_catalog_settings(catalog: Catalog) -> Settings:

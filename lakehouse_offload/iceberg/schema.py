@@ -39,6 +39,8 @@ class Leaf:
     field_id: int
     iceberg_type: IcebergType
     column: Column
+    has_statistics: bool
+    """False where manifests may hold another field's statistics under this id."""
 
 
 class ReadSchema:
@@ -46,9 +48,12 @@ class ReadSchema:
 
     def __init__(self, metadata: TableMetadata, schema: Schema) -> None:
         self.schema = schema
-        names = _stored_names(metadata)
+        names, ids_agree = _stored_names(metadata)
         self.columns = tuple(_column(field, names, depth=1) for field in schema.fields)
-        self.leaves = {leaf.path: leaf for leaf in _leaves(schema.fields, self.columns, ())}
+        self.leaves = {
+            path: Leaf(path, field.field_id, field.field_type, column, ids_agree)
+            for path, field, column in _primitives(schema.fields, self.columns, ())
+        }
         self.leaves_by_id = {leaf.field_id: leaf for leaf in self.leaves.values()}
 
 
@@ -102,19 +107,20 @@ def _column(field: NestedField, names: Mapping[int, Sequence[str]], depth: int) 
     )
 
 
-def _leaves(
+def _primitives(
     fields: Sequence[NestedField], columns: Sequence[Column], parent: Path
-) -> Iterator[Leaf]:
+) -> Iterator[tuple[Path, NestedField, Column]]:
     for field, column in zip(fields, columns, strict=True):
         path = (*parent, field.name)
         if isinstance(field.field_type, StructType):
-            yield from _leaves(field.field_type.fields, column.children, path)
+            yield from _primitives(field.field_type.fields, column.children, path)
         elif not column.children:
-            yield Leaf(path, field.field_id, field.field_type, column)
+            yield path, field, column
 
 
-def _stored_names(metadata: TableMetadata) -> dict[int, list[str]]:
-    """Return, by field id, the names under which files without ids hold each field."""
+def _stored_names(metadata: TableMetadata) -> tuple[dict[int, list[str]], bool]:
+    """Return, by field id, the names under which files without ids hold each field, and whether
+    the name mapping numbers fields as the schemas do."""
     try:
         mapping = metadata.name_mapping()
     except ValueError as error:
@@ -134,12 +140,12 @@ def _stored_names(metadata: TableMetadata) -> dict[int, list[str]]:
         mapped = list(_mapped_fields(mapping.root, _ROOT_ID))
         # Some migrations from Hive made the mapping before the table's fields got their final ids.
         if all(parent_ids.get(field_id, parent) == parent for field_id, parent, _ in mapped):
-            return {field_id: names for field_id, _, names in mapped}
+            return {field_id: names for field_id, _, names in mapped}, True
     # Without a usable mapping, a name means the first field that bore it.
     names: dict[int, list[str]] = {}
     for (_, name), field_id in first_bearers.items():
         names.setdefault(field_id, []).append(name)
-    return names
+    return names, mapping is None
 
 
 def _mapped_fields(

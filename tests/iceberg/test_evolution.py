@@ -93,6 +93,22 @@ def test_files_without_field_ids_follow_renames(offload, tmp_path, mapped):
     assert rows.to_pylist() == [{"key": 1, "nested": {"z": 2, "b": None}}]
 
 
+def test_a_mapping_and_statistics_made_before_the_final_ids(offload, tmp_path):
+    def numbered(inner_id, last_id):
+        inner = t.StructType(t.NestedField(inner_id, "a", t.LongType()))
+        return Schema(t.NestedField(1, "s", inner), t.NestedField(last_id, "b", t.LongType()))
+
+    mapping = create_mapping_from_schema(numbered(2, 3)).model_dump_json()
+    built = TableBuilder(
+        tmp_path, numbered(2, 3), properties={"schema.name-mapping.default": mapping}
+    )
+    built.append([{"s": {"a": 1}, "b": 2}], field_ids=False)
+    built.schemas.clear()
+    built.evolve(numbered(3, 2))
+    rows = offload(built.table()).scan("b = 2").to_arrow()
+    assert rows.to_pylist() == [{"s": {"a": 1}, "b": 2}]
+
+
 def test_a_column_of_unknown_type_is_null(offload, tmp_path):
     built = TableBuilder(tmp_path, schema_of(id=t.LongType()), version=3)
     built.append([{"id": 1}])

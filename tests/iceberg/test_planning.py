@@ -1,11 +1,15 @@
 """What manifests prove, what they cannot, and damaged ones."""
 
 import struct
+import zlib
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from pyiceberg import types as t
+from pyiceberg.avro.codecs import KNOWN_CODECS
 from pyiceberg.manifest import FileFormat
+from pyiceberg.table import TableProperties
 
 import lakehouse_offload as lo
 from lakehouse_offload.scan.predicate import TRUE
@@ -135,6 +139,20 @@ def test_a_truncated_manifest_is_an_error_and_not_a_smaller_table(tmp_path, cut)
         lo.offload(built.table()).scan().count()
 
 
+def test_a_partition_of_nanoseconds(tmp_path):
+    built = TableBuilder(tmp_path, schema_of(id=t.LongType(), x=t.TimestampType()), version=3)
+    built.partition_by(("x", "identity"))
+    built.append([{"id": 0, "x": 1}, {"id": 1, "x": 1001}], omit=["x"])
+    # pyiceberg cannot write this type to a manifest.
+    manifest = Path(built.manifests[0][1].manifest_path)
+    manifest.write_bytes(
+        manifest.read_bytes().replace(b'"timestamp-micros"', b'"timestamp-nanos" ')
+    )
+    built.evolve(schema_of(id=t.LongType(), x=t.TimestampNanoType()))
+    rows = lo.offload(built.table()).scan("x = '1970-01-01T00:00:00.000001001'").to_arrow()
+    assert (rows["id"].to_pylist(), rows["x"][0].value) == ([1], 1001)
+
+
 def test_manifests_are_read_once_and_their_list_every_time(tmp_path):
     built = one_per_manifest(tmp_path, t.LongType(), [1])
     table = lo.offload(built.table())
@@ -145,3 +163,19 @@ def test_manifests_are_read_once_and_their_list_every_time(tmp_path):
     with pytest.raises(FileNotFoundError) as caught:
         table.scan().count()
     assert isinstance(caught.value, lo.OffloadError)
+
+
+def test_a_manifest_compressed_with_snappy(tmp_path, monkeypatch):
+    class Snappy:
+        @staticmethod
+        def compress(block):
+            packed = pa.compress(block, "snappy", asbytes=True) + struct.pack(
+                ">I", zlib.crc32(block)
+            )
+            return packed, len(packed)
+
+    monkeypatch.setitem(KNOWN_CODECS, "snappy", Snappy)
+    monkeypatch.setattr(TableProperties, "WRITE_AVRO_COMPRESSION_DEFAULT", "snappy")
+    built = one_per_manifest(tmp_path, t.LongType(), [1, 2])
+    assert b"snappy" in Path(built.manifests[0][1].manifest_path).read_bytes()
+    assert lo.offload(built.table()).scan().to_arrow() == built.live()

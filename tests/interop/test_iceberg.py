@@ -49,7 +49,7 @@ def write(spark, name, version, partitioning):
 
 def assert_agreement(spark, name, table):
     ours = table.scan().to_arrow_batch_reader().read_all().sort_by("id")
-    assert len(ours) == 623
+    assert len(ours) == 700 - 60 - 7
     assert listed(ours) == listed(spark.table(name).toArrow().sort_by("id"))
     for text in FILTERS:
         expected = filtered(ours, table.schema(), text)
