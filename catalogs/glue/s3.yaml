@@ -1,0 +1,17 @@
+# An Iceberg catalog in AWS Glue, with tables behind Ceph's S3 gateway. Each has its own keys.
+catalog:
+  default:
+    type: glue
+    glue.endpoint: "${GLUE_ENDPOINT}"
+    glue.region: "${GLUE_REGION}"
+    glue.access-key-id: "${GLUE_ACCESS_KEY}"
+    glue.secret-access-key: "${GLUE_SECRET_KEY}"
+    warehouse: "${S3_WAREHOUSE}"
+    s3.endpoint: "${S3_ENDPOINT}"
+    s3.region: "${S3_REGION}"
+    s3.access-key-id: "${S3_ACCESS_KEY}"
+    s3.secret-access-key: "${S3_SECRET_KEY}"
+    offload.ceph.conf: "${CEPH_CONF}"
+    offload.ceph.user: "${CEPH_USER}"
+    offload.ceph.keyring: "${CEPH_KEYRING}"
+    offload.pool: "${POOL}"
