@@ -113,7 +113,7 @@ def unusual_gateway(ceph_installed, tmp_path_factory):
         "rgw crypt s3 kms encryption keys": f"test={'A' * 43}\\=",
     }
     folder = tmp_path_factory.mktemp("cluster")
-    with Cluster.start(folder, s3=True, cephfs=False, config=config, with_class=False) as started:
+    with Cluster.start(folder, s3=True, cephfs=False, config=config) as started:
         yield add_unusual_storage(started)
 
 

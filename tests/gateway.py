@@ -22,6 +22,10 @@ class Gateway:
         self.properties = properties or cluster.properties
         endpoint, region = self.properties["s3.endpoint"], self.properties["s3.region"]
         key, secret = self.properties["s3.access-key-id"], self.properties["s3.secret-access-key"]
+        self.storage_options = cluster.storage_options | {
+            "AWS_ACCESS_KEY_ID": key,
+            "AWS_SECRET_ACCESS_KEY": secret,
+        }
         self.client = boto3.client(
             "s3",
             endpoint_url=endpoint,

@@ -55,11 +55,15 @@ class _Head:
 
 def rgw_placement(file: StoredFile, connection: Connection) -> Placement:
     """Return the placement of the very object that the caller's own S3 credentials opened."""
-    key = (connection.fsid, file.location, file.version or "")
+    if file.version is None:
+        raise NotOffloadableError(
+            "the table's FileIO does not tell an object's ETag", "use pyiceberg's PyArrowFileIO"
+        )
+    key = (connection.fsid, file.location, file.version)
     with _lock:
         placement = _placements.get(key)
     if placement is None:
-        head = _find_head(connection, file.location, file.version or "")
+        head = _find_head(connection, file.location, file.version)
         _check_stored_as_is(head)
         placement = _placement(head)
         if placement.manifest.size != file.size:

@@ -13,7 +13,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.handlers import validate_bucket_name
 
-from lakehouse_offload.ceph.connection import connect
+from lakehouse_offload.ceph.connection import connect, is_configured
 from lakehouse_offload.errors import InvalidInputError, NotOffloadableError
 from lakehouse_offload.placement.rgw import Striping, rgw_striping
 from lakehouse_offload.settings import Settings
@@ -90,7 +90,7 @@ class S3Store(OutputStore):
 
     def _striping_nearby(self, bucket: str, key: str) -> Striping:
         """S3 does not tell a gateway's stripe size, but each object that it wrote records it."""
-        if self._settings is None or self._settings.mode == "never":
+        if self._settings is None or not is_configured(self._settings):
             return Striping()
         with suppress(NotOffloadableError, BotoCoreError, ClientError):
             connection = connect(self._settings)

@@ -1,0 +1,206 @@
+"""Tables behind the gateway are scanned in place by the OSDs, or fall back with the right rows."""
+
+import re
+import shlex
+import warnings
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+import lakehouse_offload as lo
+from lakehouse_offload.ceph.connection import connect
+from lakehouse_offload.placement.rgw import Striping, rgw_placement
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage import s3_outputs
+from tests.gateway import MIB, Gateway
+from tests.lakes import LAKES, DeltaLake, incompressible, numbered
+from tests.sides import assert_same_rows
+
+RARE = pc.field("x") < 0.001
+
+
+def aligned_bytes(folder, rows):
+    lo.write_deltalake(folder, rows)
+    (file,) = DeltaLake(folder, str(folder)).files()
+    return Path(file).read_bytes()
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """An aligned file of three objects."""
+    found = aligned_bytes(tmp_path_factory.mktemp("aligned"), incompressible(700_000))
+    assert 8 * MIB < len(found) <= 12 * MIB
+    return found
+
+
+def scan(gateway, location, data):
+    """Check a scan against pyarrow's of `data`, and return its profile."""
+    with lo.profile() as profile:
+        found = lo.open_parquet(location, gateway.properties).to_table(filter=RARE)
+    assert_same_rows(found, pq.read_table(pa.BufferReader(data), filters=RARE))
+    return profile
+
+
+def assert_offloaded(gateway, location, data):
+    profile = scan(gateway, location, data)
+    assert (profile.row_groups_offloaded, profile.row_groups_local) == (3, 0), profile.reasons
+    assert profile.bytes_received < len(data) / 25
+
+
+@pytest.mark.parametrize(
+    ("key", "parts", "versioned"),
+    [
+        ("plain.parquet", None, False),
+        ("parts.parquet", {1: 8 * MIB}, False),
+        ("_under/score.parquet", None, False),
+        ("a b/Größe 東京.parquet", {1: 8 * MIB}, False),
+        ("_under/score.parquet", None, True),
+        ("parts.parquet", {1: 8 * MIB}, True),
+    ],
+)
+def test_uploads_and_their_copies(gateway, s3_prefix, data, key, parts, versioned):
+    location = f"s3://{gateway.new_bucket(versioned=versioned)}/{key}"
+    gateway.put(location, b"an older version")
+    gateway.put(location, data, parts)
+    assert_offloaded(gateway, location, data)
+    gateway.copy(location, f"{s3_prefix}/copy.parquet")
+    gateway.delete(location)
+    assert_offloaded(gateway, f"{s3_prefix}/copy.parquet", data)
+
+
+def test_parts_that_break_the_grid_fall_back(gateway, s3_prefix, data):
+    gateway.put(f"{s3_prefix}/file.parquet", data, parts={1: 5 * MIB})
+    profile = scan(gateway, f"{s3_prefix}/file.parquet", data)
+    assert profile.row_groups_offloaded >= 1
+    assert set(profile.reasons) == {"the row group spans several objects"}
+
+
+def scan_table(lake, rows, **properties):
+    with lo.profile() as profile:
+        found = lake.offloaded_rows("text = 'row 007'", **properties)
+    assert_same_rows(found, rows.filter(pc.field("text") == "row 007"))
+    return profile
+
+
+@pytest.mark.parametrize("kind", LAKES)
+def test_a_tenants_table_in_a_versioned_bucket(gateway, tmp_path, kind):
+    _, user = gateway.new_tenant()
+    lake = LAKES[kind](tmp_path, f"s3://{user.new_bucket(versioned=True)}/_t", user)
+    rows = numbered(0, 3000)
+    rows = rows.set_column(1, "part", pc.replace_substring(rows["part"], "p", "é /+"))
+    lake.create(rows, partition_by=["part"])
+    lo.restripe(lake.offloaded())
+    profile = scan_table(lake, rows, **{"offload.mode": "always"})
+    assert profile.row_groups_offloaded == 3
+    assert_same_rows(lake.rows().select(rows.column_names), rows)
+
+
+@pytest.mark.parametrize("kind", LAKES)
+def test_restripe_follows_the_gateways_stripe_size(unusual_gateway, tmp_path, kind):
+    lake = LAKES[kind](tmp_path, f"s3://{unusual_gateway.new_bucket()}/t", unusual_gateway)
+    rows = incompressible(500_000)
+    lake.create(rows)
+    lo.restripe(lake.offloaded())
+    with lo.profile() as profile:
+        found = lake.offloaded_rows("x < 0.001")
+    assert_same_rows(found, rows.filter(RARE))
+    assert profile.row_groups_offloaded > 1
+    assert profile.row_groups_local == 0
+
+
+@pytest.mark.timeout(60)
+def test_restripe_ends_when_it_guessed_the_stripe_size_wrongly(
+    unusual_gateway, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(s3_outputs, "rgw_striping", lambda *_: Striping())
+    lake = DeltaLake(tmp_path, f"s3://{unusual_gateway.new_bucket()}/t", unusual_gateway)
+    rows = incompressible(500_000)
+    lake.create(rows)
+    assert lo.restripe(lake.offloaded()).commits == 1
+    with pytest.warns(lo.OffloadWarning, match="spans several objects"):
+        assert_same_rows(lake.offloaded_rows("x < 0.001"), rows.filter(RARE))
+
+
+@pytest.mark.parametrize("kind", LAKES)
+@pytest.mark.parametrize(
+    ("placement", "options", "reason"),
+    [
+        ("erasure", {}, "erasure-coded"),
+        (None, {"StorageClass": "SQUEEZED"}, "compresses"),
+        (None, {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": "test"}, "encrypts"),
+    ],
+)
+def test_fallback_until_copied(unusual_gateway, tmp_path, kind, placement, options, reason):
+    bucket = unusual_gateway.new_bucket(placement=placement)
+    lake, rows = LAKES[kind](tmp_path, f"s3://{bucket}/t", unusual_gateway), numbered(0, 3000)
+    lake.create(rows)
+    lo.restripe(lake.offloaded())
+    for location in lake.files():
+        unusual_gateway.put(location, unusual_gateway.get(location), **options)
+
+    with pytest.warns(lo.OffloadWarning, match=f"{reason}.*lakehouse-offload copy"):
+        assert scan_table(lake, rows).row_groups_offloaded == 0
+    with pytest.raises(lo.NotOffloadableError, match=reason):
+        scan_table(lake, rows, **{"offload.mode": "always"})
+    lo.copy_to_pool(lake.offloaded())
+    assert scan_table(lake, rows, **{"offload.mode": "always"}).row_groups_offloaded == 1
+
+
+def test_an_object_that_is_overwritten_then_removed(gateway, s3_prefix, data, tmp_path):
+    location = f"{s3_prefix}/file.parquet"
+    gateway.put(location, data)
+    assert_offloaded(gateway, location, data)
+    opened_before = lo.open_parquet(location, gateway.properties)
+
+    rows = incompressible(700_000)
+    other = aligned_bytes(tmp_path, rows.set_column(1, "x", rows["x"][::-1]))
+    gateway.put(location, other)
+    assert_offloaded(gateway, location, other)
+    expected = pq.read_table(pa.BufferReader(other), filters=RARE)
+    assert_same_rows(opened_before.to_table(filter=RARE), expected)
+
+    gateway.delete(location)
+    with pytest.raises(lo.UnreadableError, match=r"file\.parquet"):
+        opened_before.to_table(filter=RARE)
+
+
+def test_a_cached_placement_whose_objects_are_gone(gateway, s3_prefix, data):
+    """The same bytes uploaded again keep their ETag, and the old tail is collected later."""
+    location = f"{s3_prefix}/file.parquet"
+    gateway.put(location, data)
+    assert_offloaded(gateway, location, data)
+    connection = connect(Settings().updated(gateway.properties))
+    old = rgw_placement(gateway.open(location), connection)
+    gateway.put(location, data)
+    removed, reused = (old.locate(start, start + 1).object for start in (4 * MIB, 8 * MIB))
+    with connection.ioctx(removed.pool) as ioctx:
+        ioctx.remove_object(removed.name)
+        ioctx.write_full(reused.name, data[: 4 * MIB])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", lo.OffloadWarning)
+        profile = scan(gateway, location, data)
+    assert (profile.row_groups_offloaded, profile.row_groups_local) == (1, 2)
+
+
+def test_the_rights_in_the_manual_suffice(gateway, s3_prefix, data, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "s3.md").read_text()
+    (command,) = re.findall(r"^ceph (auth .*?)```", manual, re.MULTILINE | re.DOTALL)
+    user = s3_prefix[-12:]
+    keyring = gateway.cluster.ceph(*shlex.split(command.replace("analyst", user)))
+    (tmp_path / "keyring").write_text(keyring)
+    identity = {"offload.ceph.user": user, "offload.ceph.keyring": str(tmp_path / "keyring")}
+    gateway.put(f"{s3_prefix}/file.parquet", data)
+    analyst = Gateway(gateway.cluster, gateway.properties | identity)
+    assert_offloaded(analyst, f"{s3_prefix}/file.parquet", data)
+
+
+def test_rados_rights_do_not_replace_s3_rights(gateway, s3_prefix, data):
+    location = f"{s3_prefix}/file.parquet"
+    gateway.put(location, data)
+    assert_offloaded(gateway, location, data)
+    wrong = gateway.properties | {"s3.secret-access-key": "wrong"}
+    with pytest.raises(lo.UnreadableError, match="ACCESS_DENIED"):
+        lo.open_parquet(location, wrong).to_table(filter=RARE)
