@@ -6,7 +6,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import pyarrow as pa
-from pyiceberg.expressions import AlwaysFalse, And, BooleanExpression, EqualTo, IsNaN, IsNull, Or
+from pyiceberg.expressions import (
+    AlwaysFalse,
+    And,
+    BooleanExpression,
+    EqualTo,
+    IsNaN,
+    IsNull,
+    Or,
+    Reference,
+)
+from pyiceberg.expressions.literals import literal
 from pyiceberg.io.pyarrow import (
     _check_pyarrow_schema_compatible,
     _dataframe_to_data_files,
@@ -34,9 +44,10 @@ from lakehouse_offload.iceberg.tasks import IcebergFileTask
 from lakehouse_offload.iceberg.writer import IcebergWriter
 from lakehouse_offload.scan.columns import FIELD_ID_KEY, child_fields, nested_type
 from lakehouse_offload.scan.executor import Scan
+from lakehouse_offload.scan.predicate import not_true
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.conform import conformed
-from lakehouse_offload.writing.rereading import SomeFiles, not_true
+from lakehouse_offload.writing.rereading import SomeFiles
 
 Rows: TypeAlias = pa.Table | pa.RecordBatchReader
 
@@ -202,8 +213,10 @@ class AlignedTransaction(Transaction):
 def _in_partitions(names: Sequence[str], partitions: Iterable[Record]) -> BooleanExpression:
     def holds(name: str, value: Any) -> BooleanExpression:
         if value is None:
-            return IsNull(name)
-        return EqualTo(name, value) if value == value else IsNaN(name)
+            return IsNull(term=Reference(name))
+        if value != value:
+            return IsNaN(term=Reference(name))
+        return EqualTo(term=Reference(name), value=literal(value))
 
     tests = (
         And(ALWAYS_TRUE, *(holds(name, record[position]) for position, name in enumerate(names)))

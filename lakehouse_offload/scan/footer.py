@@ -42,7 +42,7 @@ class ParquetFile:
     ) -> None:
         self.location = location
         with decoding(location):
-            self.native = _native.Footer(thrift, checksums)
+            self.native = _parsed(thrift, checksums)
             self.schema_key = self.native.schema_key
         self.row_groups: list[RowGroup] = []
         self.row_count = 0
@@ -109,6 +109,23 @@ def read_footer(file: StoredFile) -> bytes:
 def thrift_of(tail: bytes) -> bytes:
     """Return the footer's Thrift from enough of the end of a file."""
     return tail[-_footer_bytes(tail) : -_TRAILER_BYTES]
+
+
+def _parsed(thrift: bytes, checksums: Sequence[int] | None) -> _native.Footer:
+    try:
+        return _native.Footer(thrift, checksums)
+    except _native.NativeError as refusal:
+        # Some writers, such as Dremio, put fields of their own under numbers that the format
+        # has since taken. arrow-rs refuses them; pyarrow skips them, and writes a clean footer.
+        import pyarrow.parquet as pq
+
+        clean = pa.BufferOutputStream()
+        framed = b"PAR1" + thrift + len(thrift).to_bytes(4, "little") + b"PAR1"
+        try:
+            pq.read_metadata(pa.BufferReader(framed)).write_metadata_file(clean)
+        except (pa.ArrowException, OSError):
+            raise refusal from None
+        return _native.Footer(thrift_of(clean.getvalue().to_pybytes()), checksums)
 
 
 def _footer_bytes(tail: bytes) -> int:

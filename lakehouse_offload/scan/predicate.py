@@ -116,6 +116,17 @@ def negate(predicate: Predicate) -> Predicate:
     return replace(predicate, negated=not predicate.negated)
 
 
+def not_true(predicate: Predicate) -> Predicate:
+    """Return the predicate that keeps just the rows that this one drops, unknown ones included."""
+    if isinstance(predicate, And):
+        return any_of(map(not_true, predicate.terms))
+    if isinstance(predicate, Or):
+        return all_of(map(not_true, predicate.terms))
+    if isinstance(predicate, Test) and not isinstance(predicate, IsNull):
+        return any_of([negate(predicate), IsNull(predicate.path)])
+    return negate(predicate)
+
+
 def conjuncts(predicate: Predicate) -> tuple[Predicate, ...]:
     return predicate.terms if isinstance(predicate, And) else (predicate,)
 

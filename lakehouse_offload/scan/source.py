@@ -1,6 +1,6 @@
 """Where table formats end: a snapshot is a list of file tasks, and nothing after knows more."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -40,6 +40,8 @@ class FileTask:
     """Partition values, in their columns' types. They win over what the file holds."""
     load_deletes: Callable[[], Deletes] | None = None
     """Called from any thread, and only for a file that was not pruned."""
+    held: StoredFile | None = None
+    """The file itself, if it lies in memory and in no store: a table's pending rows."""
 
 
 @dataclass(frozen=True)
@@ -75,3 +77,15 @@ class Source(Protocol):
 
     def open(self, location: str) -> StoredFile:
         """Open a data file with the caller's own credentials."""
+
+
+def pinned(
+    source: Source, predicate: Predicate = TRUE, names: Collection[str] | None = None
+) -> Source:
+    """Return a source that plans alike every time, in any process.
+
+    Only a source with pending rows does not already. What it returns serves for `predicate` and
+    narrower ones, and for the top-level columns in `names` (None for all) and in `predicate`.
+    """
+    pin = getattr(source, "pinned", None)
+    return pin(predicate, names) if pin else source

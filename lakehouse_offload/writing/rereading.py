@@ -2,16 +2,7 @@
 
 from collections.abc import Sequence
 
-from lakehouse_offload.scan.predicate import (
-    And,
-    IsNull,
-    Or,
-    Predicate,
-    Test,
-    all_of,
-    any_of,
-    negate,
-)
+from lakehouse_offload.scan.predicate import Predicate
 from lakehouse_offload.scan.source import FileTask, Source
 from lakehouse_offload.storage.files import StoredFile
 
@@ -21,6 +12,7 @@ class SomeFiles:
 
     def __init__(self, source: Source, tasks: Sequence[FileTask]) -> None:
         self.name = source.name
+        self.root = source.root
         self.settings = source.settings
         self.columns = source.columns
         self._source = source
@@ -31,14 +23,3 @@ class SomeFiles:
 
     def open(self, location: str) -> StoredFile:
         return self._source.open(location)
-
-
-def not_true(predicate: Predicate) -> Predicate:
-    """Return the predicate that keeps just the rows that this one drops, unknown ones included."""
-    if isinstance(predicate, And):
-        return any_of(map(not_true, predicate.terms))
-    if isinstance(predicate, Or):
-        return all_of(map(not_true, predicate.terms))
-    if isinstance(predicate, Test) and not isinstance(predicate, IsNull):
-        return any_of([negate(predicate), IsNull(predicate.path)])
-    return negate(predicate)

@@ -1,0 +1,102 @@
+"""Delta tables that real Spark writes, and reads back after we restripe them."""
+
+import pyarrow as pa
+import pytest
+
+import lakehouse_offload as lo
+from tests.sides import assert_same_rows
+
+pytestmark = [pytest.mark.interop, pytest.mark.timeout(900)]
+
+ROWS = """
+    select cast(id as int) id, cast(id / 10 as float) ratio, cast(id / 4 as decimal(9, 2)) price,
+           date_add(date '1969-12-01', cast(id as int)) day, timestamp_micros(id * 1001) moment,
+           concat(repeat('x', 32), if(id % 2 = 0, '🙂', 'é'), id) text,
+           named_struct('a', cast(id as int), 'b', 'old') s, array(cast(id as int)) numbers,
+           element_at(array('a b', 'é/%', null), cast(id % 3 + 1 as int)) part
+    from range({}, {}, 1, 1)
+"""
+
+
+def create(spark, path, **properties):
+    name = f"delta.`{path}`"
+    listed = ", ".join(f"'delta.{key}' = '{value}'" for key, value in properties.items())
+    spark.sql(
+        f"create table {name} using delta partitioned by (part) tblproperties ({listed}) "
+        f"as {ROWS.format(0, 200)}"
+    )
+    return name
+
+
+def assert_as_in_spark(spark, table, conditions):
+    everything = spark.read.format("delta").load(table.snapshot_source().root).cache()
+    for condition in conditions:
+        found = table.to_pyarrow_table(filters=condition, engine="datafusion")
+        expected = everything.where(condition).toArrow()
+        assert len(expected) > 0
+        assert_same_rows(found, expected.cast(pa.schema(table.schema().to_arrow())))
+    everything.unpersist()
+
+
+def assert_offloaded(spark, path, properties, conditions):
+    table = lo.DeltaTable(path, properties={**properties, "offload.mode": "always"})
+    with lo.profile() as profile:
+        assert_as_in_spark(spark, table, conditions)
+    assert profile.row_groups_offloaded > 0
+
+
+@pytest.mark.parametrize("mapping", ["name", "id"])
+def test_mapped_and_widened_tables(mapping, spark, cephfs_dir, ceph_properties):
+    options = {"columnMapping.mode": mapping, "enableTypeWidening": "true"}
+    options["feature.timestampNtz"] = "supported"
+    name = create(spark, cephfs_dir, **options)
+    for change in (
+        "alter column id type bigint",
+        "alter column ratio type double",
+        "alter column price type decimal(20, 4)",
+        "alter column day type timestamp_ntz",
+        "alter column s.a type double",
+        "alter column numbers.element type bigint",
+        "drop column s.b",
+        "add column s.b string",
+        "rename column text to label",
+    ):
+        spark.sql(f"alter table {name} {change}")
+    spark.sql(f"insert into {name} {ROWS.format(200, 230)}")
+    conditions = [
+        "true",
+        "ratio > 19.7 and s.b is null",
+        "day < '1970-01-01 00:00:01' and price > 2 and part is null",
+        f"label > '{'x' * 32}🙂9' or s.a = 205",
+    ]
+    table = lo.DeltaTable(cephfs_dir, properties=ceph_properties)
+    assert_as_in_spark(spark, lo.offload(table, {"offload.mode": "never"}), conditions)
+    before = table.to_pyarrow_table()
+    lo.restripe(table)
+    assert_same_rows(lo.DeltaTable(cephfs_dir).to_pyarrow_table(), before)
+    assert_offloaded(spark, cephfs_dir, ceph_properties, conditions)
+    # Uncached, so that Spark skips files by the statistics that we wrote.
+    assert spark.sql(f"select * from {name} where id = 7 and part = 'é/%'").count() == 1
+
+
+def test_deletion_vectors(spark, cephfs_dir, ceph_properties):
+    name = create(spark, cephfs_dir, enableDeletionVectors="true", checkpointInterval=2)
+    spark.sql(f"delete from {name} where id % 7 = 0")
+    spark.sql(f"update {name} set price = -1 where id between 50 and 60")
+    conditions = ["true", "price < 0", "id < 15 and part = 'a b'"]
+    table = lo.DeltaTable(cephfs_dir, properties=ceph_properties)
+    assert any(task.has_deletion_vector for task in table.snapshot_source().tasks())
+    assert_as_in_spark(spark, lo.offload(table, {"offload.mode": "never"}), conditions)
+    with pytest.warns(lo.OffloadWarning, match="deletion vector"):
+        lo.restripe(table)
+    lo.copy_to_pool(table)
+    assert_offloaded(spark, cephfs_dir, ceph_properties, conditions)
+    spark.sql(f"reorg table {name} apply (purge)")
+    table.update_incremental()
+    before = table.version()
+    # Spark leaves the "é" in a path unescaped, so deltalake cannot remove those files.
+    with pytest.warns(lo.OffloadWarning, match="spells the file's path"):
+        lo.restripe(table)
+    assert table.version() > before
+    lo.copy_to_pool(table)
+    assert_offloaded(spark, cephfs_dir, ceph_properties, conditions)
