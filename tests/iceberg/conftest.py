@@ -2,6 +2,7 @@
 
 import pyarrow as pa
 import pytest
+from pyiceberg.catalog.sql import SqlCatalog
 
 import lakehouse_offload as lo
 
@@ -19,12 +20,20 @@ def catalog(catalog_properties):
 
 
 @pytest.fixture
-def create(catalog):
+def plain_catalog(catalog_properties):
+    """pyiceberg's own catalog, whose tables have pyiceberg's files and statistics."""
+    with SqlCatalog("plain", **catalog_properties) as plain:
+        plain.create_namespace("db")
+        yield plain
+
+
+@pytest.fixture
+def create(plain_catalog):
     """Return a function that makes `db.t` with pyiceberg from columns of values."""
 
     def create(**columns):
         rows = pa.table(columns)
-        table = catalog.create_table("db.t", rows.schema)
+        table = plain_catalog.create_table("db.t", rows.schema)
         table.append(rows)
         return table
 

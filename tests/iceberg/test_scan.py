@@ -175,7 +175,7 @@ def test_bad_input_is_our_error_and_pyicebergs(plain, scan, theirs, message):
 
 
 def test_a_scan_keeps_its_snapshot_while_its_table_moves_on(create):
-    table = create(id=[1])
+    table = lo.offload(create(id=[1]))
     scan = table.scan()
     table.append(pa.table({"id": [2]}))
     assert (scan.count(), scan.filter("id > 0").count(), table.scan().count()) == (1, 1, 2)

@@ -101,9 +101,9 @@ def test_count_respects_the_limit(offload, create):
     assert table.scan("id > 0", limit=1).count() == 1
 
 
-def test_a_long_string_that_the_manifest_bounds_omit(offload, catalog):
+def test_a_long_string_that_the_manifest_bounds_omit(offload, plain_catalog):
     rows = pa.table({"id": [0, 1, 2, 3], "x": ["a", "b", "c", "z" * 5000]})
-    table = catalog.create_table(
+    table = plain_catalog.create_table(
         "db.t", rows.schema, properties={"write.parquet.row-group-limit": 2}
     )
     table.append(rows)
