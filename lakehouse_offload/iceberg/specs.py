@@ -35,7 +35,7 @@ def writable_spec(metadata: TableMetadata, spec_id: int) -> PartitionSpec | None
         else:
             return None
         fields.append(NestedField(field.field_id, field.name, kind, required=False))
-    typed = _TypedSpec(*spec.fields, spec_id=spec_id)
+    typed = _TypedSpec(*spec.fields, spec_id=spec_id)  # type: ignore[call-arg]
     typed._struct = StructType(*fields)
     return typed
 

@@ -137,7 +137,8 @@ class AlignedTransaction(Transaction):
         self, row_filter: str | BooleanExpression, case_sensitive: bool, branch: str | None
     ) -> tuple[list[DataFile], list[DataFile]]:
         """Return the files that hold matching rows, and new ones with their other rows."""
-        current = self._writer().source
+        writer = self._writer()
+        current = writer.source
         predicate = parse_filter(current, row_filter, case_sensitive)
         head = current.metadata.snapshot_by_name(branch) if branch else None
         if head is None:
@@ -151,7 +152,7 @@ class AlignedTransaction(Transaction):
             if Scan(file, [], predicate).count():
                 removed.append(task.entry.data_file)
                 kept = Scan(file, source.columns, not_true(predicate), follow_file_layout=True)
-                added += self._files(kept.batches())
+                added += self._files(writer, kept.batches())
         return removed, added
 
     def _writer(self) -> IcebergWriter:
@@ -188,10 +189,9 @@ class AlignedTransaction(Transaction):
             if kind != pa.struct(df.schema):
                 views = (batch.to_struct_array().view(kind) for batch in batches)
                 batches = map(pa.RecordBatch.from_struct_array, views)
-        return self._files(batches)
+        return self._files(self._writer(), batches)
 
-    def _files(self, batches: Iterable[pa.RecordBatch]) -> list[DataFile]:
-        writer = self._writer()
+    def _files(self, writer: IcebergWriter, batches: Iterable[pa.RecordBatch]) -> list[DataFile]:
         metadata = writer.source.metadata
         try:
             _ = writer.store

@@ -156,10 +156,10 @@ class IcebergWriter(TableWriter):
         return [_partition(spec.spec_id, Record(*row)) for row in rows]
 
     def _new_location(self, name: str, partition: Partition | None) -> str:
-        spec_id, record = partition.value if partition else (None, None)
-        spec = None if spec_id is None else self._writable_specs[spec_id]
-        if spec is None or spec.is_unpartitioned():
+        if partition is None or not len(partition.value[1]):
             return self._provider.new_data_location(name)
+        spec_id, record = partition.value
+        spec = self._writable_specs[spec_id] or spec_to_write(self._metadata, spec_id)
         return self._provider.new_data_location(name, _KnownPartition(spec, self._schema, record))
 
 

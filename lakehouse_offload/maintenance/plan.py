@@ -24,6 +24,7 @@ from lakehouse_offload.writing.table import TableWriter
 
 FOOTERS_AT_ONCE = 8
 _SMALL_FILE_BYTES = 32 << 20
+_LEAST_SPLIT_BYTES = 128 << 20
 _FILES_PER_JOB = 1000
 
 
@@ -81,7 +82,7 @@ def small_file_bytes(writer: TableWriter) -> int:
     return min(_SMALL_FILE_BYTES, writer.file_bytes // 2)
 
 
-def plan_restripe(writer: TableWriter, tasks: Sequence[FileTask], goal: Goal) -> Plan:
+def plan_restripe(writer: TableWriter, tasks: Sequence[FileTask], goal: Goal, workers: int) -> Plan:
     plan = Plan(writer, goal)
     small = small_file_bytes(writer)
     listings = Counter(task.location for task in tasks)
@@ -94,8 +95,11 @@ def plan_restripe(writer: TableWriter, tasks: Sequence[FileTask], goal: Goal) ->
                 plan.refused["the table lists the file more than once"] += 1
             else:
                 partitions[writer.partition_of(found.task)].append(found)
+    # A table that would make fewer jobs than there are workers is cut finer, within reason.
+    share = sum(f.size_bytes for inputs in partitions.values() for f in inputs if not f.is_done)
+    job_bytes = min(writer.file_bytes, max(_LEAST_SPLIT_BYTES, share // workers))
     for partition, inputs in partitions.items():
-        groups = _to_sort(inputs) if goal.sort_keys else _to_align(inputs, writer)
+        groups = _to_sort(inputs) if goal.sort_keys else _to_align(inputs, small, job_bytes)
         plan.jobs += [Job(partition, group) for group in groups]
         taken = {file.task for group in groups for file in group}
         left = [file.size_bytes for file in inputs if file.task not in taken]
@@ -146,10 +150,9 @@ def _to_sort(inputs: list[Input]) -> list[list[Input]]:
     return [] if len(steps) == 1 and all(file.is_done for file in inputs) else [inputs]
 
 
-def _to_align(inputs: list[Input], writer: TableWriter) -> list[list[Input]]:
-    small = small_file_bytes(writer)
+def _to_align(inputs: list[Input], small: int, job_bytes: int) -> list[list[Input]]:
     wanted = [file for file in inputs if not file.is_done or file.size_bytes < small]
-    groups = _packed(wanted, writer.file_bytes)
+    groups = _packed(wanted, job_bytes)
     return [group for group in groups if len(group) > 1 or not group[0].is_done]
 
 

@@ -95,8 +95,10 @@ class Restripe:
     _own_files: dict[str, int] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
-        if self.workers is not None and self.workers < 1:
-            raise InvalidInputError(f"workers is {self.workers}; use 1 or more")
+        for name, value in (("workers", self.workers), ("commit_bytes", self.commit_bytes)):
+            if value is not None and value < 1:
+                raise InvalidInputError(f"{name} is {value}; use 1 or more")
+        self._workers = self.workers or min(_DEFAULT_WORKERS, os.cpu_count() or 1)
 
     def dry_run(self) -> RestripeReport:
         plan = self._plan()
@@ -121,13 +123,12 @@ class Restripe:
         return report
 
     def _make_passes(self, run: Run, plan: Plan, report: RestripeReport) -> None:
-        workers = self.workers or min(_DEFAULT_WORKERS, os.cpu_count() or 1)
         meter = _Meter(self.progress)
         conflicts = 0
         while plan.jobs:
             meter.expect(sum(file.row_count for job in plan.jobs for file in job.inputs))
             rewrite = Rewrite(plan, run, meter.advance)
-            rewrite.carry_out(workers, self.commit_bytes)
+            rewrite.carry_out(self._workers, self.commit_bytes)
             committed = [done for group in rewrite.commits for done in group]
             report.commits += len(rewrite.commits)
             self._count(report, committed)
@@ -150,7 +151,11 @@ class Restripe:
             raise UnsupportedError(f"cannot restripe {name}: {reason}; {remedy}")
         goal = Goal(sort_keys(columns, self.sort_by), bloom_paths(columns, self.bloom_filters))
         tasks = [t for t in selected_tasks(writer, self.where) if t.location not in self.spared]
-        return plan_restripe(writer, tasks, goal)
+        if not goal.sort_keys:
+            # Where storage cuts our files on another grid, each pass would redo the last one's.
+            small = small_file_bytes(writer)
+            tasks = [t for t in tasks if self._own_files.get(t.location, 0) < small]
+        return plan_restripe(writer, tasks, goal, self._workers)
 
     def _count(self, report: RestripeReport, committed: list[Rewritten]) -> None:
         """Files that one pass wrote and the next merged count as neither read nor written."""

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -21,7 +21,7 @@ from lakehouse_offload.writing.table import Change, NewFile, StaleFilesError
 _COMMIT_SECONDS = 300
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rewritten:
     job: Job
     files: Sequence[NewFile]
@@ -41,72 +41,70 @@ class Rewrite:
         layout = plan.writer.layout
         self._layout = replace(layout, bloom_paths=layout.bloom_paths | plan.goal.bloom_paths)
         self._stopping = threading.Event()
-        self._uncommitted: list[Rewritten] = []
+        self._loose: set[Rewritten] = set()
+        """Finished jobs that no commit can have taken, whose files go when the pass ends."""
 
     def carry_out(self, workers: int, commit_bytes: int) -> None:
         pool = ThreadPoolExecutor(workers, thread_name_prefix="restripe")
-        futures: deque[Future[Rewritten]] = deque()
+        had_strays, self._run.may_have_strays = self._run.may_have_strays, True
         try:
-            futures.extend(pool.submit(self._rewritten, job) for job in self._jobs)
-            deadline, read_bytes = time.monotonic() + _COMMIT_SECONDS, 0
+            futures = deque(pool.submit(self._rewritten, job) for job in self._jobs)
             while futures:
-                self._uncommitted.append(futures[0].result())
-                read_bytes += sum(file.size_bytes for file in futures.popleft().result().job.inputs)
-                if not futures or read_bytes >= commit_bytes or time.monotonic() > deadline:
-                    self._commit()
-                    deadline, read_bytes = time.monotonic() + _COMMIT_SECONDS, 0
+                group, read_bytes, deadline = [], 0, time.monotonic() + _COMMIT_SECONDS
+                while futures and read_bytes < commit_bytes and time.monotonic() < deadline:
+                    group.append(futures.popleft().result())
+                    read_bytes += sum(file.size_bytes for file in group[-1].job.inputs)
+                self._commit(group)
         except ConflictError as error:
             self.conflict = error
         finally:
             self._stopping.set()
             pool.shutdown(cancel_futures=True)
-            finished = [f.result() for f in futures if not f.cancelled() and not f.exception()]
-            self._discard([*self._uncommitted, *finished])
+            self._writer.discard(file for done in self._loose for file in done.files)
+            self._run.may_have_strays = had_strays or self._writer.failed_to_delete
 
-    def _commit(self) -> None:
-        while self._uncommitted:
-            # Until the outcome is known, these files are on no list of things to delete.
-            group, self._uncommitted = self._uncommitted, []
+    def _commit(self, group: list[Rewritten]) -> None:
+        while group:
             removed = [file.task for done in group for file in done.job.inputs]
             added = [file for done in group for file in done.files]
+            self._loose.difference_update(group)
             try:
                 self._run.commit(self._writer, Change(removed, added, self._run.new_stem()))
-            except StaleFilesError as error:
-                self.conflict = error
-                for done in group:
-                    if any(file.task.location in error.locations for file in done.job.inputs):
-                        self._discard([done])
-                    else:
-                        self._uncommitted.append(done)
-            except ConflictError:
-                self._uncommitted = group
-                raise
+            except ConflictError as error:
+                self._loose.update(group)
+                if not isinstance(error, StaleFilesError):
+                    raise
+                self.conflict, stale = error, error.locations
+                group = [
+                    done
+                    for done in group
+                    if stale.isdisjoint(file.task.location for file in done.job.inputs)
+                ]
             else:
                 self.commits.append(group)
-
-    def _discard(self, group: Sequence[Rewritten]) -> None:
-        self._writer.discard(file for done in group for file in done.files)
+                return
 
     def _rewritten(self, job: Job) -> Rewritten:
         source = SomeFiles(self._writer.source, [file.task for file in job.inputs])
         expected = stored = sum(file.row_count for file in job.inputs)
         if any(file.task.load_deletes for file in job.inputs):
             expected = Scan(source, []).count()
+        batches: Iterator[pa.RecordBatch]
         batches = Scan(source, source.columns, follow_file_layout=True).batches()
         if self._goal.sort_keys:
             rows = conformed(self._watched(batches, count=False), source.columns)
             batches = sorted_batches(rows, self._goal.sort_keys)
         stem = self._run.new_stem() + "".join(self._goal.tags)
         files = self._writer.write(self._watched(batches), stem, job.partition, self._layout)
+        self._loose.add(done := Rewritten(job, files))
         written = sum(new.file.row_count for new in files)
         if written != expected:
-            self._writer.discard(files)
             raise OffloadError(
                 f"rewriting {job.inputs[0].task.location} gave {written} rows, not {expected}; "
                 "it was left as it is"
             )
         self._advance(stored - written)
-        return Rewritten(job, files)
+        return done
 
     def _watched(
         self, batches: Iterator[pa.RecordBatch], count: bool = True

@@ -34,6 +34,8 @@ class Run:
 
     def __init__(self, writer: TableWriter) -> None:
         self.id = uuid.uuid4().hex
+        self.may_have_strays = False
+        """Set while files exist that are neither committed nor deleted."""
         self._writer = writer
         self._steps = itertools.count()
         self._revisions = itertools.count()
@@ -55,7 +57,7 @@ class Run:
         self._ended.set()
         self._renewer.join()
         with suppress(OffloadError):
-            if self._in_doubt:
+            if self._in_doubt or self.may_have_strays:
                 self._record()
             else:
                 self._writer.store.delete(str(self._location))

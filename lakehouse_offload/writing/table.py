@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -65,6 +64,7 @@ class TableWriter(ABC):
     table_id: str
     data_folder: str
     is_partitioned: bool
+    failed_to_delete = False
 
     @property
     @abstractmethod
@@ -176,9 +176,11 @@ class TableWriter(ABC):
         self.delete(new.file.location for new in files)
 
     def delete(self, locations: Iterable[str]) -> None:
-        with suppress(OffloadError):  # The failure that led here is the one to report.
+        try:
             for location in locations:
                 self.store.delete(location)
+        except OffloadError:  # The failure that led here is the one to report.
+            self.failed_to_delete = True
 
 
 def commit_attempts(table_name: str) -> Iterator[None]:

@@ -8,7 +8,7 @@ from datetime import timedelta
 import deltalake
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
-from pyiceberg.exceptions import CommitFailedException
+from pyiceberg.exceptions import CommitFailedException, ValidationException
 
 import lakehouse_offload as lo
 from lakehouse_offload.errors import ConflictError, UnknownOutcomeError
@@ -72,6 +72,36 @@ def test_a_concurrent_restripe_doubles_nothing(lake, restripe_beside):
     assert restripe_beside(lambda: lo.restripe(lake.open())).files_rewritten == 0
     assert lake.ids() == list(range(30))
     assert len(lake.stored_files()) == 6
+
+
+@pytest.mark.parametrize("ours", [False, True], ids=["plain", "ours"])
+@pytest.mark.parametrize("condition", ["id = 4", "part = 'p0'", None])
+def test_a_write_that_began_before_the_restripe_holds_or_fails(lake, ours, condition):
+    lake.create(numbered(0, 30), ["part"])
+    stale = lake.offloaded() if ours else lake.open()
+    lo.restripe(lake.table)
+    try:
+        if condition:
+            stale.delete(condition)
+        elif isinstance(lake, IcebergLake):
+            stale.overwrite(numbered(30, 31))
+        else:
+            (lo if ours else deltalake).write_deltalake(stale, numbered(30, 31), mode="overwrite")
+    except (ValidationException, deltalake.exceptions.CommitFailedError):
+        assert lake.ids() == list(range(30))
+    else:
+        assert lake.rows(condition).num_rows == 0 if condition else lake.ids() == [30]
+
+
+def test_an_append_that_began_before_the_restripe_holds(lake):
+    lake.create(numbered(0, 30), ["part"])
+    stale = lake.offloaded()
+    lo.restripe(lake.table)
+    if isinstance(lake, IcebergLake):
+        stale.append(numbered(30, 31))
+    else:
+        lo.write_deltalake(stale, numbered(30, 31), mode="append")
+    assert lake.ids() == list(range(31))
 
 
 def test_racing_writers(lake):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import uuid
 from datetime import timedelta
 from pathlib import Path
 
@@ -111,11 +112,11 @@ def test_open_uploads_go_after_a_kill_and_never_outlast_an_interruption(
     tmp_path, s3_prefix, cluster
 ):
     lake = IcebergLake(tmp_path, s3_prefix, cluster)
-    table = lake.create(incompressible(4_000_000))
+    table = lake.create(incompressible(2_900_000))
     store = latest_writer(table).store
 
     def interrupt(done, _):
-        if done > 3_500_000:
+        if done > 2_700_000:
             assert list(store.list_uploads(s3_prefix))
             raise KeyboardInterrupt
 
@@ -124,7 +125,7 @@ def test_open_uploads_go_after_a_kill_and_never_outlast_an_interruption(
         lo.restripe(table, progress=interrupt)
     assert (list(store.list_uploads(s3_prefix)), set(store.list_files(s3_prefix))) == ([], files)
 
-    kill_a_restripe(lake, fatal_rows=3_500_000)
+    kill_a_restripe(lake, fatal_rows=2_700_000)
     assert kinds(lo.gc(table, delete=True, grace=NO_GRACE)) == ["run record", "upload"]
     assert (list(store.list_uploads(s3_prefix)), set(store.list_files(s3_prefix))) == ([], files)
 
@@ -135,7 +136,7 @@ def test_a_negative_grace_is_refused(lake):
 
 
 def test_copies_stay_while_a_retained_snapshot_needs_them(tmp_path, cluster):
-    lake = IcebergLake(tmp_path, cluster=cluster)
+    lake = IcebergLake(tmp_path, f"{tmp_path}/{uuid.uuid4()}", cluster)
     table = lake.create(numbered(0, 20, parts=2), ["part"])
     first, (dropped, _) = table.current_snapshot().snapshot_id, lake.files()
     lo.copy_to_pool(table)
@@ -150,7 +151,7 @@ def test_copies_stay_while_a_retained_snapshot_needs_them(tmp_path, cluster):
 
 
 def test_the_copy_of_a_vacuumed_file_goes(tmp_path, cluster):
-    lake = DeltaLake(tmp_path, cluster=cluster)
+    lake = DeltaLake(tmp_path, f"{tmp_path}/{uuid.uuid4()}", cluster)
     table = lake.create(numbered(0, 20, parts=2), ["part"])
     lo.copy_to_pool(table)
     lake.delete("part = 'p0'")
