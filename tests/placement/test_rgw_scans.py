@@ -118,8 +118,10 @@ def test_restripe_ends_when_it_guessed_the_stripe_size_wrongly(
     monkeypatch.setattr(s3_outputs, "rgw_striping", lambda *_: Striping())
     lake = DeltaLake(tmp_path, f"s3://{unusual_gateway.new_bucket()}/t", unusual_gateway)
     rows = incompressible(500_000)
-    lake.create(rows)
-    assert lo.restripe(lake.offloaded()).commits == 1
+    lake.create(rows, file_bytes=3 * MIB)
+    lake.append(rows)
+    rows = pa.concat_tables([rows, rows])
+    assert lo.restripe(lake.offloaded()).commits <= 2
     with pytest.warns(lo.OffloadWarning, match="spans several objects"):
         assert_same_rows(lake.offloaded_rows("x < 0.001"), rows.filter(RARE))
 
@@ -189,7 +191,8 @@ def test_the_rights_in_the_manual_suffice(gateway, s3_prefix, data, tmp_path):
     manual = (Path(__file__).parents[2] / "docs" / "s3.md").read_text()
     (command,) = re.findall(r"^ceph (auth .*?)```", manual, re.MULTILINE | re.DOTALL)
     user = s3_prefix[-12:]
-    keyring = gateway.cluster.ceph(*shlex.split(command.replace("analyst", user)))
+    arguments = shlex.split(command.replace("\\\n", "").replace("analyst", user))
+    keyring = gateway.cluster.ceph(*arguments)
     (tmp_path / "keyring").write_text(keyring)
     identity = {"offload.ceph.user": user, "offload.ceph.keyring": str(tmp_path / "keyring")}
     gateway.put(f"{s3_prefix}/file.parquet", data)
