@@ -64,6 +64,14 @@ class Connection:
             _, reply = context.execute(target.name, CLASS_NAME, method, request, max_reply_bytes)
         return reply or b""
 
+    def read(self, target: ObjectName, offset: int, length: int) -> bytes:
+        """Return part of an object, or less where it ends."""
+        # To Ceph, a length of zero means the whole object.
+        if length == 0:
+            return b""
+        with self.ioctx(target.pool, target.namespace, target.locator) as context:
+            return bytes(context.read(target.name, length, offset))
+
     def command(self, prefix: str, **arguments: Any) -> Any:
         """Run a monitor command and return its JSON."""
         text = json.dumps({"prefix": prefix, "format": "json", **arguments})

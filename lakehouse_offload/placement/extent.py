@@ -21,6 +21,11 @@ class Extent:
     object: ObjectName
     object_offset: int = 0
 
+    @property
+    def shift(self) -> int:
+        """What turns an offset in the file into one in the object."""
+        return self.object_offset - self.file_offset
+
 
 class Placement(Protocol):
     """Where one file's bytes lie. Scans put the table's name in place of `{table}` in remedies."""

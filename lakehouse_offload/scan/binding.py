@@ -47,6 +47,7 @@ class Binding:
             self._projection = _native.Projection(parquet.native, origins, schema, len(output))
         self._constants = resolver.constants
         self._leaves = resolver.leaves
+        self.unconverted_leaves = resolver.unconverted_leaves
         types = self.types
 
         @lru_cache(maxsize=64)

@@ -10,6 +10,8 @@ import pyarrow as pa
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.scan.columns import MAX_SCHEMA_DEPTH, Column, find_column, schema_of
+from lakehouse_offload.scan.footer import RowGroup
+from lakehouse_offload.scan.open_file import OpenFile
 from lakehouse_offload.scan.pipeline import run_ahead
 from lakehouse_offload.scan.planning import Binder, LiveFile, RowGroupTask, live_files
 from lakehouse_offload.scan.predicate import (
@@ -20,7 +22,8 @@ from lakehouse_offload.scan.predicate import (
     paths_of,
 )
 from lakehouse_offload.scan.profiling import Profile, Recorder
-from lakehouse_offload.scan.routing import OpenFile
+from lakehouse_offload.scan.reducing import files_to_read, row_groups_to_read
+from lakehouse_offload.scan.reduction import Reduction
 from lakehouse_offload.scan.row_groups import RowGroupRunner
 from lakehouse_offload.scan.source import Source
 
@@ -37,7 +40,8 @@ class Scan:
     """The `output` columns of the live rows of `source` that satisfy `predicate`.
 
     With `follow_file_layout`, strings, binaries and lists have 64-bit offsets only where a file's
-    writer had them, so batches may differ from `schema` and from each other.
+    writer had them, so batches may differ from `schema` and from each other. With a
+    `reduction`, the scan returns that reduction's rows, takes no limit, and runs only once.
     """
 
     def __init__(
@@ -47,13 +51,15 @@ class Scan:
         predicate: Predicate = TRUE,
         limit: int | None = None,
         follow_file_layout: bool = False,
+        reduction: Reduction | None = None,
     ) -> None:
         _check(source, output, predicate, limit)
         self.source = source
         self.output = output
         self.predicate = predicate
         self.limit = limit
-        self.schema = schema_of(output)
+        self.reduction = reduction
+        self.schema = reduction.schema if reduction else schema_of(output)
         self.follow_file_layout = follow_file_layout
 
     def batches(self) -> Generator[pa.RecordBatch, None, None]:
@@ -90,10 +96,14 @@ class _Run:
         self._scan = scan
         self._recorder = recorder
         self._settings = scan.source.settings
-        self._binder = Binder(scan.source.columns, scan.output, scan.follow_file_layout)
+        self._binder = Binder(
+            scan.source.columns, scan.output, scan.follow_file_layout, scan.reduction
+        )
         self._runner = RowGroupRunner(scan.source, scan.limit, recorder)
         self._threads = max(self._settings.window, os.cpu_count() or 1)
-        self._may_stop_early = scan.limit is not None
+        self._may_stop_early = scan.limit is not None or bool(
+            scan.reduction and scan.reduction.tightens
+        )
 
     def batches(self, streaming: bool) -> Generator[pa.RecordBatch, None, None]:
         wanted = self._scan.limit
@@ -144,18 +154,23 @@ class _Run:
             yield pool
         finally:
             # Calls in flight are not waited for: a frozen OSD must not hold up an interrupt.
-            self._runner.stopped.set()
+            self._runner.calls.stopped.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _files(self) -> Iterator[LiveFile]:
-        return live_files(self._scan.source, self._scan.predicate, self._recorder)
+        files = live_files(self._scan.source, self._scan.predicate, self._recorder)
+        reduction = self._scan.reduction
+        return files_to_read(reduction, files, self._recorder) if reduction else files
 
     def _work(self, pool: ThreadPoolExecutor, files: Iterable[LiveFile]) -> Iterator[Work]:
         opened = run_ahead(
             pool, self._open, files, max_items=self._threads, slow_start=self._may_stop_early
         )
         for file in opened:
-            for group in file.route.parquet.row_groups:
+            groups: Iterable[RowGroup] = file.route.parquet.row_groups
+            if reduction := self._scan.reduction:
+                groups = row_groups_to_read(reduction, file.plan, self._recorder)
+            for group in groups:
                 if task := file.task_for(group):
                     yield file, task
                 else:
@@ -165,11 +180,6 @@ class _Run:
         stored = self._scan.source.open(live.task.location)
         file = OpenFile(live, stored, self._binder, self._settings)
         self._recorder.add(files_scanned=1, bytes_received=stored.bytes_read)
-        if file.is_regrouped and self._settings.mode == "auto":
-            tasks = filter(None, map(file.task_for, file.route.parquet.row_groups))
-            declined = sum(not self._runner.policy.prefers_offload(task) for task in tasks)
-            if 2 * declined > len(file.route.parquet.row_groups):
-                file.ignore_copy()
         return file
 
     def _run(
@@ -199,7 +209,8 @@ class _Run:
             weigh=weigh,
             max_weight=_STREAM_BYTES if streaming else _FETCH_BYTES,
         )
-        return chain.from_iterable(results)
+        batches = chain.from_iterable(results)
+        return self._scan.reduction.results(batches) if self._scan.reduction else batches
 
 
 def _check(

@@ -12,6 +12,8 @@ from lakehouse_offload.scan.predicate import (
     In,
     IsNull,
     KeyIn,
+    Matches,
+    MayBeIn,
     Or,
     Predicate,
     StartsWith,
@@ -33,6 +35,8 @@ def kernel_filter(
     if isinstance(predicate, KeyIn):
         paths = predicate.paths
         values = ipc_bytes([column.combine_chunks() for column in predicate.keys.columns])
+    elif isinstance(predicate, MayBeIn):
+        paths, values = (predicate.path,), ipc_bytes([pa.array([predicate.bits], pa.large_binary())])
     else:
         paths = (predicate.path,)
         literals: Sequence[Value] = ()
@@ -41,8 +45,8 @@ def kernel_filter(
                 kind, literals = _COMPARISONS[operator], [value]
             case In(values=literals):
                 pass
-            case StartsWith(prefix=prefix):
-                literals = [prefix]
+            case StartsWith(prefix=text) | Matches(pattern=text):
+                literals = [text]
         literal_type = _literal_type(types[predicate.path])
         values = (
             b"" if isinstance(predicate, IsNull) else ipc_bytes([to_array(literals, literal_type)])

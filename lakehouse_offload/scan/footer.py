@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from cachetools import LRUCache
 
 from lakehouse_offload import _native
-from lakehouse_offload.errors import UnreadableError, UnsupportedError
+from lakehouse_offload.errors import OutOfRangeError, UnreadableError, UnsupportedError
 from lakehouse_offload.scan.predicate import Value
 from lakehouse_offload.scan.statistics import Bounds
 from lakehouse_offload.scan.values import is_bytes, storage_type, to_values
@@ -137,6 +137,8 @@ def decoding(location: str) -> Iterator[None]:
     """Name the file in the kernel's errors."""
     try:
         yield
+    except _native.RangeError as error:
+        raise OutOfRangeError(f"{error}, in {location}") from error
     except _native.ChecksumError as error:
         raise UnreadableError(f"{location} is damaged or was overwritten: {error}") from error
     except _native.NativeError as error:

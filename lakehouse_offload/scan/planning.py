@@ -13,6 +13,7 @@ from lakehouse_offload.scan.columns import Column, Path
 from lakehouse_offload.scan.footer import ParquetFile, RowGroup, decoding
 from lakehouse_offload.scan.predicate import FALSE, TRUE, Predicate, all_of, conjuncts, paths_of
 from lakehouse_offload.scan.profiling import Recorder
+from lakehouse_offload.scan.reduction import Reduction
 from lakehouse_offload.scan.source import Deletes, FileTask, PrunedFiles, Source
 from lakehouse_offload.scan.statistics import Bounds, BoundsLookup, estimate_selectivity, simplify
 from lakehouse_offload.scan.values import is_bytes, to_values
@@ -71,15 +72,27 @@ class RowGroupTask:
     live_rows: int
     selectivity: float
     """The share of live rows that statistics suggest will match."""
-    filtered: bool
+    terms: Sequence[Predicate]
+    """The conjuncts that statistics leave to be tested."""
+    is_reduced: bool = False
+    """If so, `selectivity` is the rows of the reply against the live rows."""
+
+    @property
+    def is_estimate(self) -> bool:
+        return bool(self.terms) or self.is_reduced
 
 
 class Binder:
     """Binds one scan to each schema that its files have, once."""
 
     def __init__(
-        self, columns: Sequence[Column], output: Sequence[Column], follow_file_layout: bool
+        self,
+        columns: Sequence[Column],
+        output: Sequence[Column],
+        follow_file_layout: bool,
+        reduction: Reduction | None = None,
     ) -> None:
+        self.reduction = reduction
         self._columns = tuple(columns)
         self._output = output
         self._follow_file_layout = follow_file_layout
@@ -91,6 +104,8 @@ class Binder:
         self, parquet: ParquetFile, task: FileTask, predicate: Predicate, extra: tuple[Column, ...]
     ) -> Binding:
         tested, partition_paths = tuple(paths_of(predicate)), tuple(task.constants)
+        if self.reduction:
+            tested = tuple(dict.fromkeys((*tested, *self.reduction.paths)))
         key = (parquet.schema_key, tested, partition_paths, extra)
         with self._lock:
             if key not in self._bindings:
@@ -114,6 +129,7 @@ class FilePlan:
         self, file: LiveFile, deletes: Deletes, parquet: ParquetFile, binder: Binder
     ) -> None:
         self.parquet = parquet
+        self._reduction = binder.reduction
         self._predicate = all_of(
             [file.predicate, simplify(deletes.survivors, file_bounds(file.task))]
         )
@@ -124,13 +140,19 @@ class FilePlan:
             _native.Positions(deletes.positions.serialize()) if deletes.positions else None
         )
 
+    def bounds_in(self, group: RowGroup) -> BoundsLookup:
+        return lambda path: self._bounds[path][group.index]
+
+    def keeps_all(self, group: RowGroup) -> bool:
+        """Tell whether statistics prove that every row is live and matches."""
+        return not self._deleted and simplify(self._predicate, self.bounds_in(group)) == TRUE
+
     def row_group_task(self, group: RowGroup) -> RowGroupTask | None:
         """Return None if the row group can hold no live, matching row."""
-
-        def bounds_of(path: Path) -> Bounds:
-            return self._bounds[path][group.index]
-
+        bounds_of, reduction = self.bounds_in(group), self._reduction
         predicate = simplify(self._predicate, bounds_of)
+        if reduction and reduction.tightens:
+            predicate = all_of([predicate, simplify(reduction.cutoff, bounds_of)])
         if predicate == FALSE:
             return None
         dead_rows, deleted = (
@@ -142,12 +164,23 @@ class FilePlan:
         filters = [self._binding.filter(term) for term in terms]
         with decoding(self.parquet.location):
             kernel = _native.RowGroupScan(
-                self.parquet.native, group.index, self._projection, filters, deleted
+                self.parquet.native,
+                group.index,
+                self._projection,
+                filters,
+                deleted,
+                reduction.kernel if reduction else None,
             )
         selectivity = estimate_selectivity(predicate, bounds_of)
-        return RowGroupTask(
-            group, kernel, group.row_count - dead_rows, selectivity, predicate != TRUE
-        )
+        live_rows = group.row_count - dead_rows
+        if reduction:
+            selectivity = reduction.likely_rows(selectivity * live_rows) / live_rows
+        return RowGroupTask(group, kernel, live_rows, selectivity, terms, reduction is not None)
+
+    def stored_leaf(self, path: Path) -> tuple[int, pa.DataType] | None:
+        """Return the leaf and type of a tested path, if the file has its values as they are read."""
+        leaf = self._binding.unconverted_leaves.get(path)
+        return None if leaf is None else (leaf, self._binding.types[path])
 
     def _rank(self, term: Predicate, bounds_of: BoundsLookup) -> float:
         """Cheap tests that drop many rows go first."""

@@ -62,6 +62,21 @@ class StartsWith(Test):
     prefix: bytes
 
 
+@dataclass(frozen=True)
+class Matches(Test):
+    """A regular expression, in the syntax of Rust's `regex` crate, matches part of a string."""
+
+    pattern: bytes
+
+
+@dataclass(frozen=True)
+class MayBeIn(Test):
+    """A Bloom filter holds the value. It also passes a few values that it was never given."""
+
+    bits: bytes = field(repr=False)
+    key_count: int
+
+
 @dataclass(frozen=True, eq=False)
 class KeyIn:
     """Several columns together equal a row of `keys`, where null equals null."""

@@ -77,6 +77,8 @@ class Resolver:
         self.constants: list[tuple[Path, Column]] = []
         self.leaves: dict[Path, int] = {}
         """The file's leaf for each primitive column outside lists and maps."""
+        self.unconverted_leaves: dict[Path, int] = {}
+        """Those whose stored values are the values read, so that the file's indexes apply."""
 
     def resolve(self, column: Column) -> tuple[int | None, Origin]:
         """Return the position of a column's top-level field in the file, and its origin."""
@@ -102,6 +104,10 @@ class Resolver:
             )
         if not pa.types.is_nested(found):
             self.leaves[path] = stored.first_leaf
+            if found == target or any(
+                is_(found) and is_(target) for is_ in (is_bytes, pa.types.is_signed_integer)
+            ):
+                self.unconverted_leaves[path] = stored.first_leaf
             return Origin("Leaf", name, [stored.first_leaf - base])
         siblings = stored.children()
         is_struct = isinstance(target, pa.StructType)

@@ -1,39 +1,40 @@
 """Scans one row group: on the storage side if that is possible and pays, else in the client."""
 
-import errno
-import threading
 import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pyarrow as pa
 
-from lakehouse_offload.ceph.connection import CephError, connect
-from lakehouse_offload.ceph.scan_call import Answer, BusyError, call_scan
+from lakehouse_offload import _native
+from lakehouse_offload.ceph.scan_call import BusyError
 from lakehouse_offload.errors import NotOffloadableError, NotOnCephError, OffloadWarning
 from lakehouse_offload.placement.extent import COPY_REMEDY, Extent
+from lakehouse_offload.scan.cluster_calls import ClusterCalls
+from lakehouse_offload.scan.footer import decoding
+from lakehouse_offload.scan.indexes import Read
+from lakehouse_offload.scan.open_file import OpenFile
 from lakehouse_offload.scan.planning import RowGroupTask
-from lakehouse_offload.scan.policy import Policy
+from lakehouse_offload.scan.policy import Policy, Way
 from lakehouse_offload.scan.profiling import Decision, Recorder
-from lakehouse_offload.scan.routing import CheaperHereError, OpenFile
 from lakehouse_offload.scan.source import Source
 
 _REPLY_BYTES = 8 << 20
-_FIRST_RETRY_SECONDS = 0.002
-_LONGEST_RETRY_SECONDS = 0.1
-# How long `auto` waits for a busy OSD before it takes the work back.
+# How long `auto` waits for a busy OSD when offloading clearly wins; else it does not wait at all.
 _BUSY_PATIENCE_SECONDS = 0.25
-# Each timeout costs the whole of `offload.timeout`, so a scan stops calling after a few.
-_MAX_TIMEOUTS = 3
+
+
+class _CheaperHereError(NotOffloadableError):
+    """Nothing is wrong: decoding the row group in the client is the better choice."""
 
 
 @dataclass
 class _Progress:
     next_row: int = 0
     rows: int = 0
-    received: list[int] = field(default_factory=list)
+    bytes_received: int = 0
     storage_cpu_seconds: float = 0.0
     refusal: NotOffloadableError | None = None
 
@@ -43,19 +44,21 @@ class RowGroupRunner:
 
     def __init__(self, source: Source, limit: int | None, recorder: Recorder) -> None:
         self.policy = Policy(limit)
-        self.stopped = threading.Event()
+        self.calls = ClusterCalls(source.settings)
         self._name = source.name
         self._settings = source.settings
+        self._insists = source.settings.mode == "always"
         self._limit = limit
         self._recorder = recorder
-        self._calls = threading.BoundedSemaphore(self._settings.window)
-        self._timeouts: list[CephError] = []
         self._obstacles: Counter[str] = Counter()
         self._any_offloaded = False
+        self._may_read_objects = True
 
-    def batches(self, file: OpenFile, task: RowGroupTask) -> Iterator[pa.RecordBatch]:
-        progress = _Progress()
+    def batches(self, file: OpenFile, whole: RowGroupTask) -> Iterator[pa.RecordBatch]:
         started = time.perf_counter()
+        if not (task := self._narrowed(file, whole)):
+            return
+        progress = _Progress()
         try:
             for batch in self._scan(file, task, progress):
                 progress.rows += batch.num_rows
@@ -66,14 +69,16 @@ class RowGroupRunner:
         self.policy.observe(task, progress.rows)
         self._record(file, task, progress, time.perf_counter() - started)
 
-    def predict(self, file: OpenFile, task: RowGroupTask) -> None:
+    def predict(self, file: OpenFile, whole: RowGroupTask) -> None:
         """Record the decision for a row group without reading it."""
-        progress = _Progress()
-        try:
-            self._choose(file, task)
-        except NotOffloadableError as refusal:
-            progress.refusal = refusal
-        self._record(file, task, progress, 0.0)
+        if task := self._narrowed(file, whole):
+            progress = _Progress()
+            try:
+                file.route.locate(task.group)
+                self._choose(task)
+            except NotOffloadableError as refusal:
+                progress.refusal = refusal
+            self._record(file, task, progress, 0.0)
 
     def warn_if_unaided(self) -> None:
         """Say once what stood in the way, if data on Ceph was scanned with no help from it."""
@@ -82,72 +87,100 @@ class RowGroupRunner:
             message = f"{self._name} was read in the client, not offloaded: {obstacle}"
             warnings.warn(message, OffloadWarning, stacklevel=2)
 
+    def _narrowed(self, file: OpenFile, whole: RowGroupTask) -> RowGroupTask | None:
+        def read(offset: int, length: int) -> bytes:
+            self._recorder.add(bytes_received=length)
+            return file.stored.read(offset, length)
+
+        if not (task := file.narrow(whole, read)):
+            self._recorder.add(row_groups_pruned=1)
+        return task
+
     def _scan(
         self, file: OpenFile, task: RowGroupTask, progress: _Progress
     ) -> Iterator[pa.RecordBatch]:
+        extent = None
         try:
-            yield from self._offload(self._choose(file, task), task, progress)
+            extent = file.route.locate(task.group)
+            yield from self._offload(extent, self._choose(task), task, progress)
             return
         except NotOffloadableError as refusal:
-            if self._settings.mode == "always":
+            if self._insists:
                 where = f"row group {task.group.index} of {file.stored.location}"
                 problem = (
                     f"offload.mode is always, but {where} cannot be offloaded: {refusal.reason}"
                 )
                 raise NotOffloadableError(problem, self._remedy(refusal)) from refusal
             progress.refusal = refusal.with_traceback(None)
-        if not self.stopped.is_set():
-            yield from file.read_here(
-                task, progress.next_row, self._rows_left(progress), progress.received
-            )
+        if self.calls.stopped.is_set():
+            return
+        is_sound = isinstance(progress.refusal, _CheaperHereError | BusyError)
+        if extent and is_sound and (batches := self._scan_object_here(extent, task, progress)):
+            with decoding(file.stored.location):
+                yield from map(pa.record_batch, batches)
+        else:
+            read = self._counting(file.stored.read, progress)
+            yield from file.scan_here(task, progress.next_row, self._rows_left(progress), read)
 
-    def _choose(self, file: OpenFile, task: RowGroupTask) -> Extent:
-        extent = file.route.locate(task.group)
-        if (
-            self._settings.mode == "auto"
-            and not file.is_regrouped
-            and not self.policy.prefers_offload(task)
-        ):
-            raise CheaperHereError("most of the row group is wanted")
-        return extent
+    def _choose(self, task: RowGroupTask) -> Way:
+        way = self.policy.choose(task, must_offload=self._insists)
+        if way == "Chunks":
+            raise _CheaperHereError("so many rows match that the stored chunks are cheaper to send")
+        return way
 
     def _offload(
-        self, extent: Extent, task: RowGroupTask, progress: _Progress
+        self, extent: Extent, way: Way, task: RowGroupTask, progress: _Progress
     ) -> Iterator[pa.RecordBatch]:
+        patience = _BUSY_PATIENCE_SECONDS if self.policy.is_clear_win(task) else 0.0
+        if self._insists:
+            patience = self._settings.timeout_seconds
         while self._rows_left(progress) != 0:
             request = task.kernel.encode(
-                shift=extent.object_offset - extent.file_offset,
+                shift=extent.shift,
                 first_row=progress.next_row,
                 limit=self._rows_left(progress),
                 max_reply_bytes=_REPLY_BYTES,
-                compression="Lz4",
+                compression=way,
             )
-            answer = self._call(extent, request)
-            progress.received.append(answer.size_bytes)
+            answer = self.calls.scan(extent, request, patience)
+            progress.bytes_received += answer.size_bytes
             progress.storage_cpu_seconds += answer.cpu_seconds
             yield from answer.batches
             if answer.next_row is None:
                 return
             progress.next_row = answer.next_row
 
-    def _call(self, extent: Extent, request: bytes) -> Answer:
-        insisting = self._settings.mode == "always"
-        patience = self._settings.timeout_seconds if insisting else _BUSY_PATIENCE_SECONDS
-        pause = _FIRST_RETRY_SECONDS
-        with self._calls:
-            give_up_at = time.monotonic() + patience
-            while len(self._timeouts) < _MAX_TIMEOUTS:
-                try:
-                    return call_scan(connect(self._settings), extent.object, request)
-                except BusyError:
-                    if time.monotonic() > give_up_at or self.stopped.wait(pause):
-                        raise
-                    pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
-                except CephError as error:
-                    if error.errno == errno.ETIMEDOUT:
-                        self._timeouts.append(error)
-                    raise
-        raise NotOffloadableError(self._timeouts[0].reason, self._timeouts[0].remedy)
+    def _scan_object_here(
+        self, extent: Extent, task: RowGroupTask, progress: _Progress
+    ) -> Iterator[_native.Exported] | None:
+        """Fetch and verify chunks from the object. None if the file must be read after all."""
+
+        def read(offset: int, length: int) -> bytes:
+            with self.policy.link.transferring(length):
+                return self.calls.read(extent, offset, length)
+
+        if self._may_read_objects:
+            first_row, end_row = progress.next_row, task.group.row_count
+            try:
+                return task.kernel.run(
+                    self._counting(read, progress),
+                    first_row=first_row,
+                    end_row=end_row,
+                    limit=self._rows_left(progress),
+                )
+            except (NotOffloadableError, _native.NativeError):
+                # Such as for a user who may call the class, but not read objects.
+                self._may_read_objects = False
+        return None
+
+    @staticmethod
+    def _counting(read: Read, progress: _Progress) -> Read:
+        def counted(offset: int, length: int) -> bytes:
+            data = read(offset, length)
+            progress.bytes_received += len(data)
+            return data
+
+        return counted
 
     def _rows_left(self, progress: _Progress) -> int | None:
         return None if self._limit is None else self._limit - progress.rows
@@ -163,7 +196,7 @@ class RowGroupRunner:
         remedy = self._remedy(refusal) if refusal else ""
         if refusal is None:
             self._any_offloaded = True
-        elif not isinstance(refusal, NotOnCephError | CheaperHereError | BusyError):
+        elif not isinstance(refusal, NotOnCephError | _CheaperHereError | BusyError):
             self._obstacles[str(NotOffloadableError(refusal.reason, remedy))] += 1
         decision = Decision(
             location=file.stored.location,
@@ -172,7 +205,7 @@ class RowGroupRunner:
             reason=refusal.reason if refusal else "in a copy" if file.route.is_copy else "in place",
             remedy=remedy,
             stored_bytes=task.kernel.stored_bytes,
-            bytes_received=sum(progress.received),
+            bytes_received=progress.bytes_received,
             rows=progress.rows,
             seconds=seconds,
             storage_cpu_seconds=progress.storage_cpu_seconds,

@@ -15,6 +15,7 @@ from lakehouse_offload.scan.predicate import (
     In,
     IsNan,
     IsNull,
+    MayBeIn,
     Or,
     Predicate,
     StartsWith,
@@ -88,14 +89,14 @@ def estimate_selectivity(predicate: Predicate, bounds_of: BoundsLookup) -> float
             share = estimate_selectivity(term, bounds_of)
             rest *= share if isinstance(predicate, And) else 1 - share
         return rest if isinstance(predicate, And) else 1 - rest
-    share = (
+    guess = (
         _share_in_range(predicate, bounds_of(predicate.path))
         if isinstance(predicate, Test)
         else None
     )
-    if share is None:
-        share = 0.3 if isinstance(predicate, Compare) else 0.05
-    return 1 - share if predicate.negated else share
+    if guess is None:
+        guess = 0.3 if isinstance(predicate, Compare) else 0.05
+    return 1 - guess if predicate.negated else guess
 
 
 _EITHER = frozenset({True, False})
@@ -159,6 +160,8 @@ def _share_in_range(test: Test, bounds: Bounds) -> float | None:
         return None
     if isinstance(test, In) and isinstance(lower, int):
         return min(1.0, len(test.values) / (upper - lower + 1))
+    if isinstance(test, MayBeIn):
+        return min(1.0, test.key_count / (upper - lower + 1))
     if isinstance(test, Compare) and not isinstance(test.value, bytes):
         below = min(1.0, max(0.0, (test.value - lower) / (upper - lower)))
         return below if "<" in test.operator else 1 - below
