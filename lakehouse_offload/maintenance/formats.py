@@ -5,6 +5,7 @@ from typing import Any
 import deltalake
 from pyiceberg.table import StaticTable, Table
 
+from lakehouse_offload.dataset.dataset import SourceDataset
 from lakehouse_offload.delta import writer as delta
 from lakehouse_offload.delta.source import reading_log
 from lakehouse_offload.delta.table import DeltaTable
@@ -30,6 +31,11 @@ def latest_writer(table: Any) -> TableWriter:
     if isinstance(table, deltalake.DeltaTable):
         settings = table.settings if isinstance(table, DeltaTable) else Settings()
         return delta.DeltaWriter(delta.reloaded(table), settings)
+    if isinstance(table, SourceDataset):
+        raise InvalidInputError(
+            f"{table.source.name} was not opened as an Iceberg or Delta table; plain Parquet files "
+            "are made offloadable by `lakehouse-offload copy`"
+        )
     raise InvalidInputError(
         f"expected a pyiceberg Table or a deltalake.DeltaTable, not {type(table).__name__}"
     )

@@ -156,7 +156,10 @@ def test_bad_arguments_change_nothing(lake, options, message):
     assert lake.all_files() == files
 
 
-def test_other_things_than_tables_are_refused():
+def test_other_things_than_tables_are_refused(tmp_path):
+    pq.write_table(numbered(0, 1), tmp_path / "a.parquet")
+    with pytest.raises(lo.OffloadError, match="lakehouse-offload copy"):
+        lo.restripe(lo.open_parquet(tmp_path))
     with pytest.raises(lo.OffloadError, match="not str"):
         lo.restripe("db.t")
 
