@@ -43,4 +43,5 @@ def assert_same_rows(actual, expected):
     """Ignore the order of rows, but not -0.0, NaN or the order of columns."""
     actual = pa.table(actual)
     assert actual.column_names == expected.column_names
-    assert Counter(map(repr, actual.to_pylist())) == Counter(map(repr, expected.to_pylist()))
+    found, wanted = (Counter(map(repr, rows.to_pylist())) for rows in (actual, expected))
+    assert found == wanted, f"extra: {found - wanted}, missing: {wanted - found}"

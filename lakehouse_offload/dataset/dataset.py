@@ -46,7 +46,7 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
     @property
     def files(self) -> list[str]:
         """Where the data files lie. They may hold deleted rows, and columns by other names."""
-        return [task.location for task in self._tasks()]
+        return [task.location for task in self._tasks() if task.held is None]
 
     def scanner(
         self,

@@ -1,11 +1,11 @@
 """A source narrowed to some of its files, or opened through another filesystem."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lakehouse_offload.scan.columns import Column
 from lakehouse_offload.scan.predicate import Predicate
-from lakehouse_offload.scan.source import FileTask, PrunedFiles, Source
+from lakehouse_offload.scan.source import FileTask, PrunedFiles, Source, pinned
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 
@@ -25,6 +25,10 @@ class SourceView:
         return self.base.name
 
     @property
+    def root(self) -> str:
+        return self.base.root
+
+    @property
     def settings(self) -> Settings:
         return self.base.settings
 
@@ -36,6 +40,11 @@ class SourceView:
         for task in self.base.plan(predicate) if self.tasks is None else self.tasks:
             left_out = isinstance(task, FileTask) and task.location in self.excluded
             yield PrunedFiles(1) if left_out else task
+
+    def pinned(self, predicate: Predicate, names: Collection[str] | None) -> "SourceView":
+        if self.tasks is not None:
+            return self
+        return replace(self, base=pinned(self.base, predicate, names))
 
     def open(self, location: str) -> StoredFile:
         return (self.opener or self.base.open)(location)

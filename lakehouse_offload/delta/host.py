@@ -25,7 +25,7 @@ def latest_version(table: deltalake.DeltaTable) -> int:
 def files_ruled_out(table: deltalake.DeltaTable, predicate: Any) -> set[str]:
     """Return the unquoted log paths of the files that a `file_pruning_predicate` skips."""
     kept = table._table.files(table._encode_file_pruning_predicate(predicate))
-    return set(table._table.files(None)).difference(kept)
+    return set(table._table.files("true")).difference(kept)
 
 
 def tuples_as_sql(filters: Any) -> str:

@@ -1,16 +1,19 @@
 """A filter in two parts, one for storage and one for the client, and the scan that applies both."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
 from lakehouse_offload.scan.columns import Column, schema_of
 from lakehouse_offload.scan.executor import Scan
 from lakehouse_offload.scan.predicate import TRUE, Predicate
+from lakehouse_offload.scan.profiling import Profile
 from lakehouse_offload.scan.source import Source
 
 Batches = Iterator[pa.RecordBatch]
+
+_PLAIN = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,10 @@ class FilteredScan:
     ) -> None:
         self.schema = schema_of(output)
         self._source, self._output = source, output
-        self._filter, self._limit = row_filter, limit
+        self.row_filter, self._limit = row_filter, limit
 
     def batches(self) -> Batches:
-        if residual := self._filter.residual:
+        if residual := self.row_filter.residual:
             return first_rows(self._refined(residual, self._output), self._limit)
         return self._scan().batches()
 
@@ -55,17 +58,24 @@ class FilteredScan:
         return pa.RecordBatchReader.from_batches(self.schema, self.batches())
 
     def to_table(self) -> pa.Table:
-        if self._filter.residual:
+        if self.row_filter.residual:
             return pa.Table.from_batches(self.batches(), self.schema)
         return self._scan().to_table()
 
     def count(self) -> int:
-        if residual := self._filter.residual:
+        if residual := self.row_filter.residual:
             return sum(map(len, first_rows(self._refined(residual, ()), self._limit)))
         return self._scan().count()
 
+    def explain(self) -> Profile:
+        residual = self.row_filter.residual
+        if residual is None:
+            return self._scan().explain()
+        tested = [column for column in self._source.columns if column.name in residual.column_names]
+        return Scan(self._source, [*tested, *self._output], self.row_filter.predicate).explain()
+
     def _scan(self) -> Scan:
-        return Scan(self._source, self._output, self._filter.predicate, self._limit)
+        return Scan(self._source, self._output, self.row_filter.predicate, self._limit)
 
     def _refined(self, residual: Residual, output: Sequence[Column]) -> Batches:
         tested = {c.name: c for c in self._source.columns if c.name in residual.column_names}
@@ -74,7 +84,8 @@ class FilteredScan:
         read = [*tested.values(), *others]
         names = [*tested, *(f"\0{number}" for number in range(len(others)))]
         positions = [read.index(column) for column in output]
-        scanned = Scan(self._source, read, self._filter.predicate).batches()
+        plain = [_without_views(column) for column in read]
+        scanned = Scan(self._source, plain, self.row_filter.predicate).batches()
         kept = residual.apply(batch.rename_columns(names) if others else batch for batch in scanned)
         schema = schema_of(output)
         return (
@@ -83,6 +94,13 @@ class FilteredScan:
             else batch.select([])
             for batch in kept
         )
+
+
+def _without_views(column: Column) -> Column:
+    """pyarrow cannot pick rows from view arrays. `from_arrays` casts them back."""
+    if column.children:
+        return column.with_children([_without_views(child) for child in column.children])
+    return replace(column, field=column.field.with_type(_PLAIN.get(column.type, column.type)))
 
 
 def first_rows(batches: Batches, limit: int | None) -> Batches:

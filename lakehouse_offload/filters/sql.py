@@ -13,8 +13,8 @@ from lakehouse_offload.filters.operands import FloatOrder
 from lakehouse_offload.filters.split import RowFilter
 from lakehouse_offload.filters.sql_literals import coerce_as_datafusion, coerce_exactly
 from lakehouse_offload.filters.sql_tree import SqlRules, SqlTranslator
-from lakehouse_offload.filters.truth import UNTRANSLATED, Truth
-from lakehouse_offload.scan.columns import schema_of
+from lakehouse_offload.filters.truth import UNTRANSLATED
+from lakehouse_offload.scan.columns import find_column, schema_of
 from lakehouse_offload.scan.predicate import all_of
 from lakehouse_offload.scan.source import Source
 
@@ -39,7 +39,8 @@ def parse_filter(source: Source, text: str, rules: SqlRules = EXACT_DECIMALS) ->
     translator = SqlTranslator(source.columns, rules)
     pushed, left_over = [], []
     for conjunct in _conjuncts(_tokens(text)):
-        truth = _translated(translator, conjunct, text)
+        tree = _parsed(conjunct, text)
+        truth = UNTRANSLATED if tree is None else translator.translate(tree)
         pushed.append(truth.true)
         if not truth.exact:
             left_over.append(conjunct)
@@ -48,7 +49,14 @@ def parse_filter(source: Source, text: str, rules: SqlRules = EXACT_DECIMALS) ->
     words = {token.text.lower() for conjunct in left_over for token in conjunct}
     tested = schema_of(column for column in source.columns if column.name.lower() in words)
     condition = " AND ".join(text[part[0].start : part[-1].end + 1] for part in left_over)
-    return RowFilter(all_of(pushed), datafusion_residual(condition, tested))
+    try:
+        return RowFilter(all_of(pushed), datafusion_residual(condition, tested))
+    except InvalidInputError:
+        # The engine saw only the tested columns, so it cannot suggest a name.
+        for tree in filter(None, (_parsed(part, text) for part in left_over)):
+            for column in tree.find_all(exp.Column):
+                find_column(source.columns, (column.parts[0].name,))
+        raise
 
 
 def _tokens(text: str) -> list[Token]:
@@ -90,9 +98,9 @@ def _conjuncts(found: list[Token]) -> list[list[Token]]:
     return parts if all(parts) else [found]
 
 
-def _translated(translator: SqlTranslator, conjunct: Sequence[Token], text: str) -> Truth:
+def _parsed(conjunct: Sequence[Token], text: str) -> exp.Expr | None:
     try:
         trees = _FilterDialect().parser().parse_into(exp.Condition, list(conjunct), text)
     except (ParseError, RecursionError):
-        return UNTRANSLATED  # DataFusion may know the syntax; if not, it says what is wrong.
-    return translator.translate(trees[0]) if len(trees) == 1 and trees[0] else UNTRANSLATED
+        return None  # DataFusion may know the syntax; if not, it says what is wrong.
+    return trees[0] if len(trees) == 1 else None

@@ -6,14 +6,11 @@ from dataclasses import dataclass
 from lakehouse_offload.scan.predicate import (
     FALSE,
     TRUE,
-    And,
-    IsNull,
-    Or,
     Predicate,
-    Test,
     all_of,
     any_of,
     negate,
+    not_true,
 )
 
 MAX_NESTING = 24
@@ -44,7 +41,7 @@ class Truth:
 
     def is_true(self) -> "Truth":
         """SQL's IS TRUE, which is never unknown."""
-        return Truth(self.true, _complement(self.true) if self.exact else TRUE, self.exact)
+        return Truth(self.true, not_true(self.true) if self.exact else TRUE, self.exact)
 
     def is_unknown(self) -> "Truth":
         return both([~self.is_true(), ~(~self).is_true()])
@@ -67,14 +64,3 @@ def both(terms: Iterable[Truth]) -> Truth:
 def either(terms: Iterable[Truth]) -> Truth:
     """SQL's OR."""
     return ~both(~term for term in terms)
-
-
-def _complement(predicate: Predicate) -> Predicate:
-    """Return what keeps exactly the rows that `predicate` drops, its unknown ones too."""
-    if isinstance(predicate, And):
-        return any_of(map(_complement, predicate.terms))
-    if isinstance(predicate, Or):
-        return all_of(map(_complement, predicate.terms))
-    if isinstance(predicate, Test) and not isinstance(predicate, IsNull):
-        return any_of([negate(predicate), IsNull(predicate.path)])
-    return negate(predicate)

@@ -30,7 +30,7 @@ class ParquetSource:
     ) -> None:
         self.settings = Settings().updated(properties)
         self._filesystem, self._scheme, root = _resolve(os.fspath(path), properties or {})
-        self.name = self._scheme + root
+        self.name = self.root = self._scheme + root
         try:
             found = ds.dataset(root, None, "parquet", self._filesystem, partitioning="hive")
             listed = self._filesystem.get_file_info([root])
@@ -40,7 +40,7 @@ class ParquetSource:
             raise _NoSuchPath(f"there is no file or folder at {self.name}") from error
         except (OSError, pa.ArrowException) as error:
             raise UnreadableError(f"cannot read {self.name} as Parquet: {error}") from error
-        self.schema: pa.Schema = found.schema
+        self.schema = pa.schema(map(_without_list_views, found.schema), found.schema.metadata)
         self.columns = columns_by_name(map(_decoded, self.schema))
         sizes = {info.path: info.size for info in listed}
         self._tasks = [self._task(file, sizes.get(file.path, 0)) for file in found.get_fragments()]
@@ -96,3 +96,13 @@ def _decoded(field: pa.Field) -> pa.Field:
         return field.with_type(field.type.value_type)
     children = [_decoded(child) for child in child_fields(field.type)]
     return field.with_type(nested_type(field.type, children)) if children else field
+
+
+def _without_list_views(field: pa.Field) -> pa.Field:
+    """Neither the kernel nor a cast makes list views, so they are read as lists."""
+    if isinstance(field.type, pa.ListViewType | pa.LargeListViewType):
+        field = field.with_type(pa.large_list(field.type.value_field))
+    children = [_without_list_views(child) for child in child_fields(field.type)]
+    if children == child_fields(field.type):
+        return field
+    return field.with_type(nested_type(field.type, children))

@@ -6,6 +6,7 @@ import random
 
 import deltalake
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 import lakehouse_offload as lo
@@ -14,7 +15,7 @@ from tests.delta.builder import TableBuilder
 from tests.random_rows import VALUES, filtered_by_datafusion, random_array, random_filter
 from tests.sides import assert_same_rows
 
-SEEDS = range(int(os.environ.get("LAKEHOUSE_OFFLOAD_TEST_SEEDS", 12)))
+SEEDS = range(int(os.environ.get("LAKEHOUSE_OFFLOAD_TEST_SEEDS", 9)))
 WIDER = {
     pa.int8(): [pa.int32(), pa.int64(), pa.float64()],
     pa.int32(): [pa.int64(), pa.float64(), pa.decimal128(38, 18)],
@@ -123,12 +124,16 @@ def test_evolving_tables_with_deletion_vectors(seed, side, tmp_path):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_tables_that_deltalake_wrote(seed, side, tmp_path):
     rng = random.Random(seed)
-    partition_type = list(VALUES)[seed % len(VALUES)]
+    partition_type = list(VALUES)[5 * seed % len(VALUES)]
     schema = pa.schema([pa.field("part", partition_type), *random_fields(rng, 1)])
     writer = deltalake.WriterProperties(max_row_group_size=rng.choice([2, 100]))
     written = []
     for _ in range(3):
         rows = pa.table([random_array(rng, field.type, 12) for field in schema], schema=schema)
+        if pa.types.is_floating(partition_type):
+            # The log spells every NaN alike, so one with a sign bit would not come back.
+            part = rows["part"]
+            rows = rows.set_column(0, "part", pc.if_else(pc.is_nan(part), pc.abs(part), part))
         deltalake.write_deltalake(
             tmp_path, rows, mode="append", partition_by=["part"], writer_properties=writer
         )

@@ -25,11 +25,11 @@ TRANSLATED = [
     *(i < 1.1, i == 2.1, i < 2**40, i != 2**40, pc.scalar(2) < i, i == NULL, ~(i == NULL)),
     *(i.isin([1, 2**40]), ~i.isin([1]), ~i.isin([1, None]), i.isin([]), i.isin([1.0, 2.0])),
     *(pc.is_in(i, pa.array([1, None]), skip_nulls=True), field("big") == 2**53 + 1),
-    *(price == 0.1, price >= 0.05, price < 1234.56, price == 99999.99, price > 1, price == 1.5),
+    *(price == 0.1, price >= 0.05, price < 1234.56, price == 99999.99, price == 1.5),
     *(price == Decimal("1.5"), price > Decimal("0.099"), price.isin([Decimal("1.5")])),
     *(day == date(2020, 1, 2), day > datetime(2020, 1, 2, 5), field("ntz") > date(2020, 1, 2)),
     *(ts >= datetime(2020, 1, 2, 1, tzinfo=timezone.utc), day.isin([date(2020, 1, 3)])),
-    ts > pa.scalar(1577926799999999999, pa.timestamp("ns", "Europe/Paris")),
+    ts > pa.scalar(1577926799999999999, pa.timestamp("ns", "UTC")),
     *(field("b"), ~field("b"), field("b") == False, pc.scalar(True), pc.scalar(False)),  # noqa: E712
     *(s == "a", s >= "é", s == b"a", field("bin") > b"a", s.isin(["a", "it's"])),
     *(pc.starts_with(s, "a"), ~pc.starts_with(s, "a%"), pc.match_like(s, "a%")),

@@ -46,29 +46,12 @@ def assert_offloaded(spark, path, properties, conditions):
 
 
 @pytest.mark.parametrize("mapping", ["name", "id"])
-def test_mapped_and_widened_tables(mapping, spark, cephfs_dir, ceph_properties):
-    options = {"columnMapping.mode": mapping, "enableTypeWidening": "true"}
-    options["feature.timestampNtz"] = "supported"
-    name = create(spark, cephfs_dir, **options)
-    for change in (
-        "alter column id type bigint",
-        "alter column ratio type double",
-        "alter column price type decimal(20, 4)",
-        "alter column day type timestamp_ntz",
-        "alter column s.a type double",
-        "alter column numbers.element type bigint",
-        "drop column s.b",
-        "add column s.b string",
-        "rename column text to label",
-    ):
+def test_column_mapping(mapping, spark, cephfs_dir, ceph_properties):
+    name = create(spark, cephfs_dir, **{"columnMapping.mode": mapping})
+    for change in ("drop column s.b", "add column s.b string", "rename column text to label"):
         spark.sql(f"alter table {name} {change}")
     spark.sql(f"insert into {name} {ROWS.format(200, 230)}")
-    conditions = [
-        "true",
-        "ratio > 19.7 and s.b is null",
-        "day < '1970-01-01 00:00:01' and price > 2 and part is null",
-        f"label > '{'x' * 32}🙂9' or s.a = 205",
-    ]
+    conditions = ["true", f"label > '{'x' * 32}🙂9' and s.b is null or s.a = 205"]
     table = lo.DeltaTable(cephfs_dir, properties=ceph_properties)
     assert_as_in_spark(spark, lo.offload(table, {"offload.mode": "never"}), conditions)
     before = table.to_pyarrow_table()
@@ -77,6 +60,27 @@ def test_mapped_and_widened_tables(mapping, spark, cephfs_dir, ceph_properties):
     assert_offloaded(spark, cephfs_dir, ceph_properties, conditions)
     # Uncached, so that Spark skips files by the statistics that we wrote.
     assert spark.sql(f"select * from {name} where id = 7 and part = 'é/%'").count() == 1
+
+
+def test_type_widening(spark, cephfs_dir, ceph_properties):
+    options = {"enableTypeWidening": "true", "feature.timestampNtz": "supported"}
+    name = create(spark, cephfs_dir, **options)
+    for column, wider in {
+        "id": "bigint",
+        "ratio": "double",
+        "price": "decimal(20, 4)",
+        "day": "timestamp_ntz",
+        "s.a": "double",
+        "numbers.element": "bigint",
+    }.items():
+        spark.sql(f"alter table {name} alter column {column} type {wider}")
+    spark.sql(f"insert into {name} {ROWS.format(200, 230)}")
+    table = lo.DeltaTable(cephfs_dir, properties=ceph_properties)
+    with pytest.raises(lo.OffloadError, match="typeWidening"):
+        lo.restripe(table)
+    lo.copy_to_pool(table)
+    conditions = ["true", "ratio > 19.7", "day < '1970-01-01 00:00:01' and price > 2 and s.a > 9"]
+    assert_offloaded(spark, cephfs_dir, ceph_properties, conditions)
 
 
 def test_deletion_vectors(spark, cephfs_dir, ceph_properties):

@@ -68,7 +68,6 @@ def test_folder_on_s3(s3_prefix, ceph_properties):
         pa.array(["a", None, "b"], pa.string_view()),
         pa.array([[1, 2], [3, 4], [5, None]], pa.list_(pa.int8(), 2)),
         pa.array([[1], None, []], pa.large_list(pa.int8())),
-        pa.array([[1], None, []], pa.list_view(pa.int8())),
         pa.array([1, None, 2**64 - 1], pa.uint64()),
         pa.array([1, None, 2], pa.timestamp("s", "Asia/Tokyo")),
         pa.array([1, None, 2], pa.timestamp("ns")),
@@ -91,13 +90,19 @@ def test_arrow_types_come_back(values, side, tmp_path):
     assert dataset.to_table().to_pylist() == expected.to_table().to_pylist()
     rows = expected.to_table()
     conditions = [field("v").is_null()]
-    if not pa.types.is_nested(values.type) and not hasattr(values, "storage"):
+    if not (pa.types.is_nested(values.type) or hasattr(values, "storage") or values.null_count > 1):
         conditions.append(field("v") == rows["v"][2])
     for condition in conditions:
         found = dataset.to_table(["id"], condition)
         assert found == ds.dataset(rows).to_table({"id": field("id"), "c": condition}).filter(
             field("c")
         ).select(["id"])
+
+
+def test_list_views_are_read_as_lists(tmp_path):
+    values = [[1], None, []]
+    pq.write_table(pa.table({"v": pa.array(values, pa.list_view(pa.int8()))}), tmp_path / "a")
+    assert lo.open_parquet(tmp_path).to_table()["v"].to_pylist() == values
 
 
 def test_files_that_differ_are_read_in_the_first_ones_schema(tmp_path):
