@@ -1,10 +1,12 @@
 """`lakehouse-offload copy`: copy row groups into a pool, for tables that cannot be restriped."""
 
+from typing import Any
+
 import click
 
+from lakehouse_offload.cli.each_table import for_each_table
 from lakehouse_offload.cli.options import connection_options, given_connection
 from lakehouse_offload.cli.output import counted, format_bytes, print_line, progress_bar
-from lakehouse_offload.cli.tables import open_tables
 from lakehouse_offload.maintenance.copy import copy_to_pool
 
 
@@ -16,10 +18,14 @@ def copy(name: str, pool: str | None) -> None:
     """Put a copy of each row group in offload.pool, and leave the table as it is."""
     if pool:
         given_connection().typed["offload.pool"] = pool
-    for table in open_tables(name):
-        with progress_bar("Copying") as show:
-            report = copy_to_pool(table, on_file=show)
-        print_line(
-            f"{report.table}: copied {counted(report.files_copied, 'file')} ({format_bytes(report.bytes_copied)}); "
-            f"{report.files_already_copied:,} already copied, {report.files_in_place:,} offloadable in place"
-        )
+    click.get_current_context().exit(for_each_table(name, _copy))
+
+
+def _copy(table: Any) -> None:
+    with progress_bar("Copying") as show:
+        report = copy_to_pool(table, on_file=show)
+    copied = f"{counted(report.files_copied, 'file')} ({format_bytes(report.bytes_copied)})"
+    print_line(
+        f"{report.table}: copied {copied}; {report.files_already_copied:,} already copied, "
+        f"{report.files_in_place:,} offloadable in place"
+    )

@@ -38,8 +38,8 @@ def print_profile(found: Profile, analyzed: bool, verbose: bool = False) -> None
         f"Files:       {found.files_pruned:,} pruned, {found.files_scanned:,} scanned{answered}"
     )
     print_line(
-        f"Row groups:  {found.row_groups_pruned:,} pruned, {found.row_groups_offloaded:,} offloaded, "
-        f"{found.row_groups_local:,} read locally"
+        f"Row groups:  {found.row_groups_pruned:,} pruned, "
+        f"{found.row_groups_offloaded:,} offloaded, {found.row_groups_local:,} read locally"
     )
     groups: dict[tuple[str, str], list[Decision]] = defaultdict(list)
     for decision in sorted(found.decisions, key=lambda one: (one.location, one.row_group)):
@@ -61,7 +61,8 @@ def print_profile(found: Profile, analyzed: bool, verbose: bool = False) -> None
     if analyzed:
         print_line(f"Received:    {format_bytes(found.bytes_received)}, footers included")
         print_line(
-            f"Time:        {found.seconds:.3f} s, and {found.storage_cpu_seconds:.3f} s of CPU in OSD workers"
+            f"Time:        {found.seconds:.3f} s, "
+            f"and {found.storage_cpu_seconds:.3f} s of CPU in OSD workers"
         )
 
 

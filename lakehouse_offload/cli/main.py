@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from lakehouse_offload.cli.options import connection_options
+from lakehouse_offload.cli.interrupts import INTERRUPTED, end_soon_after_interrupt
+from lakehouse_offload.cli.options import check_configuration, connection_options
 from lakehouse_offload.cli.output import print_problem
 from lakehouse_offload.errors import OffloadError
 
@@ -20,10 +21,12 @@ _COMMANDS = {
     "restripe": "restripe",
     "copy": "copy",
     "gc": "gc",
+    "rows": "rows",
+    "doctor": "doctor",
+    "class": "object_class",
     "cluster": "cluster",
     "demo": "demo",
 }
-_INTERRUPTED = 130
 _BROKEN_PIPE = 141
 
 
@@ -33,6 +36,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if module := _COMMANDS.get(cmd_name):
+            check_configuration()
             command: click.Command = getattr(
                 importlib.import_module(f"{__package__}.{module}"), module
             )
@@ -48,7 +52,7 @@ class _Commands(click.Group):
             ctx.exit(_BROKEN_PIPE)
         except KeyboardInterrupt:
             print_problem("Interrupted", "")
-            ctx.exit(_INTERRUPTED)
+            ctx.exit(INTERRUPTED)
         except Exception as error:
             if ctx.params["debug"]:
                 raise
@@ -70,10 +74,11 @@ def cli(debug: bool) -> None:
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: print_problem("Warning", str(message))
+    end_soon_after_interrupt()
     try:
         cli()
     except SystemExit as stop:
-        if stop.code in (_INTERRUPTED, _BROKEN_PIPE):
+        if stop.code in (INTERRUPTED, _BROKEN_PIPE):
             # An ordinary exit would wait for threads that may be blocked on a frozen OSD.
             sys.stderr.flush()
             os._exit(int(stop.code))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from pyiceberg.utils.config import Config
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -25,6 +26,17 @@ class Connection:
 def given_connection() -> Connection:
     """Return what the running command's options say."""
     return click.get_current_context().find_root().ensure_object(Connection)
+
+
+def check_configuration() -> None:
+    """Read .pyiceberg.yaml before pyiceberg does so on import, where it fails with a traceback."""
+    try:
+        Config()
+    except Exception as error:  # the YAML parser's, or whatever a file of the wrong shape causes
+        # Only the place is told, because the parser's own message quotes lines that hold secrets.
+        mark = getattr(error, "problem_mark", None)
+        cause = f"is not valid YAML at line {mark.line + 1}" if mark else "is empty or malformed"
+        raise click.ClickException(f".pyiceberg.yaml {cause}") from None
 
 
 def connection_options(command: Command) -> Command:

@@ -19,7 +19,7 @@ format_option = click.option(
     "--format",
     "style",
     type=click.Choice(["table", "csv", "json"], case_sensitive=False),
-    help=f"`table` (on a terminal) shows {_TABLE_ROWS} rows; `csv` (when piped) and `json` give all.",
+    help=f"`table` (on a terminal) shows {_TABLE_ROWS} rows; `csv` (piped) and `json` give all.",
 )
 
 

@@ -32,7 +32,7 @@ _STORAGE_OPTIONS = {
 def open_table(name: str, version: int | None = None) -> Any:
     """Return an Iceberg table, a Delta table at `version`, or a dataset of Parquet files."""
     name = name.strip()
-    if not _is_location(name):
+    if not is_location(name):
         return open_catalog().load_table(name)
     location, properties = os.path.expanduser(name), caller_properties()
     if location.endswith(".metadata.json"):
@@ -40,7 +40,7 @@ def open_table(name: str, version: int | None = None) -> Any:
             return offload_table(StaticTable.from_metadata(location, properties), properties)
         except (OSError, ValueError) as error:
             raise UnreadableError(f"cannot read {location}: {error}") from error
-    options = _storage_options(properties) if is_s3(location) else None
+    options = delta_options(properties) if is_s3(location) else None
     if "://" not in location and not os.path.exists(location):
         raise InvalidInputError(f"there is no table, file or folder at {location}")
     with reading_log(location):
@@ -58,15 +58,10 @@ def open_table(name: str, version: int | None = None) -> Any:
     return open_parquet(location, properties)
 
 
-def open_tables(name: str) -> Iterator[Any]:
-    """Yield the table of that name, or each table of the namespace and of those within it."""
-    return (open_one() for open_one in table_openers(name))
-
-
 def table_openers(name: str) -> Iterator[Callable[[], Any]]:
     """Yield a function for each of those, so that one that cannot be loaded need not end it."""
     name = name.strip()
-    if _is_location(name):
+    if is_location(name):
         yield partial(open_table, name)
         return
     catalog = open_catalog()
@@ -108,7 +103,7 @@ def caller_properties() -> dict[str, str]:
     return configured | given.properties | settings.to_properties()
 
 
-def _is_location(name: str) -> bool:
+def is_location(name: str) -> bool:
     if "/" in name or name in (".", "..", "~"):
         return True
     # A folder may share its name with a namespace; only a Delta log or a file settles it.
@@ -117,7 +112,7 @@ def _is_location(name: str) -> bool:
     )
 
 
-def _storage_options(properties: dict[str, str]) -> dict[str, str]:
+def delta_options(properties: dict[str, str]) -> dict[str, str]:
     """Return deltalake's options: `s3.*` keys translated, and `AWS_*` keys as they are."""
     options = {
         option: properties[key] for key, option in _STORAGE_OPTIONS.items() if key in properties

@@ -53,7 +53,7 @@ class Stored:
 class Lab:
     def __init__(self, network, cluster, scratch, data_folder):
         self.network, self.cluster, self.scratch = network, cluster, scratch
-        self._data_folder = data_folder
+        self.data_folder = data_folder
         self._properties = {"uri": f"sqlite:///{scratch}/catalog.db", **cluster.properties}
         self._catalog = pyiceberg.catalog.load_catalog("bench", **self._properties)
         self._catalog.create_namespace("bench")
@@ -61,7 +61,7 @@ class Lab:
 
     def tpch(self, name="lineitem", scale=1):
         """Return the path of a TPC-H table, generated on first use."""
-        folder = self._data_folder / f"tpch-{scale}"
+        folder = self.data_folder / f"tpch-{scale}"
         if not (path := folder / f"{name}.parquet").exists():
             program = Path(sys.executable).with_name("tpchgen-cli")
             options = ["--scale-factor", str(scale), "--tables", name, "--output-dir", folder]

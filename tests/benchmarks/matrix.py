@@ -14,13 +14,13 @@ _READERS = [*PEERS, *MODES]
 _CHARTED_LINK = "1 Gbit/s"
 
 
-def run(lab, runs, folder, queries=MATRIX):
+def run(lab, runs):
     found = {}
-    for query in queries:
+    for query in MATRIX:
         print(f"  {query.name}", flush=True)
         found[query.name] = contest(lab, query, _READERS, LINKS, runs, either_layout=True)
-    _write_all(found, folder / "benchmark.csv")
-    _draw(found, folder / "benchmark.svg")
+    _write_all(found, report.DOCS / "benchmark.csv")
+    _draw(found, report.DOCS / "benchmark.svg")
     header = ["Query", *_READERS, "auto / pyiceberg", "auto / best peer", "auto / best mode"]
     tables = (
         f"Wall seconds, {link}; the last three columns are speed-ups:\n\n"

@@ -63,7 +63,8 @@ MATRIX = [
         "aggregate",
         where=(("l_shipdate", "<=", datetime.date(1998, 9, 2)),),
         columns=("l_returnflag", "l_linestatus", "l_quantity", "l_extendedprice", "l_discount"),
-        aggregate="l_returnflag, l_linestatus, sum(l_quantity), sum(l_extendedprice), sum(l_discount), count(*)",
+        aggregate="l_returnflag, l_linestatus, sum(l_quantity), sum(l_extendedprice), "
+        "sum(l_discount), count(*)",
         group_by="l_returnflag, l_linestatus",
     ),
     Query("1%, nested", "nested", where=(("part.id", "<=", 2_000),)),

@@ -28,11 +28,21 @@ def read_deltalake(stored, query):
     )
 
 
-def read_pyarrow(stored, query):
+def _expression(query):
     tests = [
         _OPERATORS[test](ds.field(*name.split(".")), value) for name, test, value in query.where
     ]
-    where = functools.reduce(operator.and_, tests) if tests else None
+    return functools.reduce(operator.and_, tests) if tests else None
+
+
+def read_embedded(stored, query):
+    (path,) = stored.files
+    dataset = lo.open_parquet(path, {"offload.mode": "never"})
+    return lambda: dataset.to_table(filter=_expression(query))
+
+
+def read_pyarrow(stored, query):
+    where = _expression(query)
     columns = list(query.columns) or None
     return _aggregated(
         lambda: ds.dataset(stored.files).to_table(columns=columns, filter=where), query

@@ -1,4 +1,16 @@
-"""Formats figures as Markdown."""
+"""Formats figures as Markdown, and puts them in their places in the docs."""
+
+from pathlib import Path
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def publish(section, text):
+    """Replace what stands between a section's two markers."""
+    page = DOCS / "performance.md"
+    marker = f"<!-- {section} -->\n"
+    before, _, after = page.read_text().split(marker)
+    page.write_text(f"{before}{marker}{text}{marker}{after}")
 
 
 def table(header, rows):

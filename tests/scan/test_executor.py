@@ -1,0 +1,174 @@
+"""Which side does the work, in what order rows come, and how much a scan reads."""
+
+import os
+import time
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+import lakehouse_offload as lo
+from lakehouse_offload.parquet.source import ParquetSource
+from lakehouse_offload.scan.executor import Scan
+from lakehouse_offload.scan.predicate import TRUE, Compare, In, IsNull, all_of, any_of
+
+ROWS = 200_000
+GROUPS = 40
+RARE = Compare(("chance",), "<", 10)
+
+
+@pytest.fixture(scope="module")
+def rows():
+    random = np.random.default_rng(3)
+    columns = {"id": np.arange(ROWS), "chance": random.integers(0, 1000, ROWS)}
+    return pa.table({**columns, "x": random.random(ROWS), "y": random.random(ROWS)})
+
+
+@pytest.fixture
+def source(on_ceph, rows):
+    return on_ceph(rows, max_rows=ROWS // GROUPS)
+
+
+def scanned(source, predicate=TRUE, limit=None):
+    with lo.profile() as profile:
+        return Scan(source, source.columns, predicate, limit).to_table(), profile
+
+
+@pytest.mark.parametrize(
+    ("mode", "predicate", "offloaded"),
+    [("auto", RARE, True), ("auto", TRUE, False), ("always", TRUE, True), ("never", RARE, False)],
+)
+def test_the_mode_and_the_filter_choose_the_side(source, rows, mode, predicate, offloaded):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        found, profile = scanned(source(mode), predicate)
+    assert found.equals(rows.filter(pc.field("chance") < 10) if predicate == RARE else rows)
+    sides = {decision.side for decision in profile.decisions if "busy" not in decision.reason}
+    assert sides == {"offloaded" if offloaded else "local"}
+    assert (profile.storage_cpu_seconds > 0) == offloaded
+    assert sum(profile.reasons.values()) == profile.row_groups_local
+
+
+def test_offloading_a_selective_scan_saves_bytes(source):
+    received = {
+        mode: sum(one.bytes_received for one in scanned(source(mode), RARE)[1].decisions)
+        for mode in ("always", "never")
+    }
+    assert received["always"] * 25 < received["never"]
+
+
+def test_auto_learns_that_statistics_misled_it(on_ceph, rows):
+    # Bounds of 0 and 999 suggest that 1% is below 10, where nearly all is.
+    skewed = rows.set_column(1, "chance", pc.if_else(pc.less(rows["chance"], 990), 0, 999))
+    found, profile = scanned(on_ceph(skewed, max_rows=ROWS // GROUPS)(), RARE)
+    assert found.equals(skewed.filter(pc.field("chance") < 10))
+    assert 0 < profile.row_groups_offloaded < GROUPS / 2
+
+
+def test_row_group_statistics_prune(source, rows):
+    found, profile = scanned(
+        source("always"), all_of([Compare(("id",), ">=", 4990), Compare(("id",), "<", 5010)])
+    )
+    assert found.equals(rows[4990:5010])
+    assert (profile.row_groups_pruned, profile.row_groups_offloaded) == (GROUPS - 2, 2)
+
+
+@pytest.mark.parametrize("mode", ["auto", "never"])
+def test_a_limit_stops_early(source, rows, mode):
+    found, profile = scanned(source(mode), limit=3)
+    assert found.equals(rows[:3])
+    assert len(profile.decisions) == 1
+
+
+def test_a_reader_stays_only_a_window_ahead(source):
+    opened = source("always")
+    with lo.profile() as profile:
+        batches = Scan(opened, opened.columns, RARE).batches()
+        next(batches)
+        time.sleep(0.3)
+        batches.close()
+    assert 0 < profile.row_groups_offloaded <= max(opened.settings.window, os.cpu_count())
+
+
+def test_a_large_reply_continues_from_a_cursor(on_ceph):
+    words = pa.array([np.random.default_rng(n).bytes(100_000) for n in range(10)])
+    rows = pa.table({"id": np.arange(400), "blob": words.take(np.arange(400) % 10)})
+    found, profile = scanned(on_ceph(rows)("always"), Compare(("id",), ">", 2))
+    assert found.equals(rows[3:])
+    assert profile.bytes_received > 3 * (8 << 20)
+
+
+def test_count_sends_no_rows(source, rows):
+    opened = source()
+    with lo.profile() as profile:
+        count = Scan(opened, opened.columns, Compare(("chance",), "<", 900)).count()
+    assert count == len(rows.filter(pc.field("chance") < 900))
+    assert max(one.bytes_received for one in profile.decisions if one.side == "offloaded") < 500
+
+
+def test_an_unaligned_file_on_ceph_warns_once_with_the_command(cephfs_dir, ceph_properties, rows):
+    pq.write_table(rows, cephfs_dir / "rows.parquet", row_group_size=50_000)
+    with pytest.warns(lo.OffloadWarning, match="lakehouse-offload restripe") as caught:
+        found, profile = scanned(ParquetSource(cephfs_dir, ceph_properties), RARE)
+    assert len(caught) == 1
+    assert found.equals(rows.filter(pc.field("chance") < 10))
+    assert profile.reasons == {"the file is not aligned to Ceph's objects": 4}
+    with pytest.raises(lo.OffloadError, match=r"always.*not aligned.*restripe"):
+        scanned(ParquetSource(cephfs_dir, {**ceph_properties, "offload.mode": "always"}), RARE)
+
+
+def test_without_ceph_the_client_reads_and_says_nothing(tmp_path, rows, write_aligned):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        found, profile = scanned(ParquetSource(write_aligned(tmp_path / "a.parquet", rows)), RARE)
+    assert found.equals(rows.filter(pc.field("chance") < 10))
+    assert list(profile.reasons) == ["the file is not on Ceph"]
+
+
+def test_a_striped_layout_is_followed(cephfs_dir, ceph_properties, rows, write_aligned):
+    os.setxattr(
+        cephfs_dir, "ceph.dir.layout", b"stripe_unit=262144 stripe_count=3 object_size=524288"
+    )
+    path = write_aligned(cephfs_dir / "rows.parquet", rows, object_size=262144)
+    found, profile = scanned(
+        ParquetSource(path, {**ceph_properties, "offload.mode": "always"}), RARE
+    )
+    assert found.equals(rows.filter(pc.field("chance") < 10))
+    assert profile.row_groups_offloaded > 12
+
+
+def test_bloom_filters_prune_row_groups(on_ceph, rows):
+    shuffled = rows.take(np.random.default_rng(0).permutation(ROWS))
+    source = on_ceph(shuffled, max_rows=ROWS // GROUPS, bloom_leaves=[0])("always")
+    found, profile = scanned(source, In(("id",), (ROWS // 2,)))
+    assert found.equals(rows.slice(ROWS // 2, 1))
+    assert profile.row_groups_pruned >= GROUPS - 4
+
+
+@pytest.mark.parametrize(
+    ("predicate", "wanted"),
+    [
+        (In(("id",), (150_000,)), slice(150_000, 150_001)),
+        (Compare(("id",), ">", 199_990), slice(199_991, None)),
+        (Compare(("id",), ">=", 180_000), slice(180_000, None)),
+    ],
+)
+def test_the_page_index_spares_the_filter_columns_own_pages(tmp_path, rows, predicate, wanted):
+    path = tmp_path / "rows.parquet"
+    pq.write_table(rows, path, compression="zstd", use_dictionary=False, write_page_index=True)
+    stored = bytearray(path.read_bytes())
+    stored[stored.index(b"\x28\xb5\x2f\xfd")] ^= 0xFF  # the first page of `id` no longer decodes
+    path.write_bytes(stored)
+    assert scanned(ParquetSource(path), predicate)[0].equals(rows[wanted])
+
+
+def test_a_filter_past_the_depth_limit_is_refused(tmp_path, rows):
+    pq.write_table(rows[:10], tmp_path / "rows.parquet")
+    predicate = RARE
+    for level in range(2000):
+        predicate = (all_of, any_of)[level % 2]([predicate, IsNull(("x",))])
+    with pytest.raises(lo.UnsupportedError, match="more than 100 deep"):
+        scanned(ParquetSource(tmp_path), predicate)
