@@ -58,7 +58,8 @@ class Setup:
         folder = self._home / "classes"
         built_in = run_tool("ceph-conf", "-c", "/dev/null", "--show-config-value", "osd_class_dir")
         ours = class_files() if with_ours else ()
-        for path in Path(built_in.strip()).glob("libcls_*.so"):
+        # Debian 13 gives the folder relative to the prefix; an absolute path replaces the prefix.
+        for path in Path("/usr", built_in.strip()).glob("libcls_*.so"):
             if "lakehouse_offload" not in path.name:
                 (folder / path.name).symlink_to(path)
         if ours:
