@@ -8,69 +8,77 @@ use arrow_schema::SchemaRef;
 use offload_kernel::footer::chunk_range;
 use offload_kernel::seal::{Seal, checksum};
 use offload_kernel::{Error, Result};
-use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
-use parquet::file::properties::WriterPropertiesPtr;
+use parquet::arrow::arrow_writer::{
+    ArrowColumnChunk, ArrowColumnWriter, ArrowLeafColumn, ArrowRowGroupWriterFactory,
+    compute_leaves,
+};
 use parquet::file::writer::SerializedFileWriter;
-use parquet::schema::types::TypePtr;
 
+use crate::encodings::{has_large_dictionary, prefers_plain};
 use crate::properties::{Options, writer_properties};
-
-/// What all files of one writer share.
-pub struct Layout {
-    pub parquet_schema: TypePtr,
-    pub arrow_schema: SchemaRef,
-    pub properties: WriterPropertiesPtr,
-}
-
-impl Layout {
-    pub fn new(options: &Options, sample: &[RecordBatch]) -> Result<Self> {
-        Ok(Self {
-            parquet_schema: options.schema.root_schema_ptr(),
-            arrow_schema: sample[0].schema(),
-            properties: Arc::new(writer_properties(options)),
-        })
-    }
-}
 
 pub struct FileWriter {
     writer: SerializedFileWriter<Vec<u8>>,
-    encoders: ArrowRowGroupWriterFactory,
+    coded_encoders: ArrowRowGroupWriterFactory,
+    plain_encoders: ArrowRowGroupWriterFactory,
+    /// For each leaf: whether it is written without a dictionary, once that has been tried.
+    plain: Vec<Option<bool>>,
     checksums: Vec<u64>,
 }
 
 impl FileWriter {
-    pub fn new(layout: &Layout) -> Result<Self> {
-        let writer = SerializedFileWriter::new(
-            Vec::new(),
-            layout.parquet_schema.clone(),
-            layout.properties.clone(),
-        )?;
-        let encoders = ArrowRowGroupWriterFactory::try_new(&writer, layout.arrow_schema.clone())?;
-        Ok(Self { writer, encoders, checksums: Vec::new() })
+    pub fn new(options: &Options, arrow_schema: SchemaRef) -> Result<Self> {
+        let open = |dictionaries| {
+            let properties = Arc::new(writer_properties(options, dictionaries));
+            SerializedFileWriter::new(Vec::new(), options.schema.root_schema_ptr(), properties)
+        };
+        let writer = open(true)?;
+        Ok(Self {
+            coded_encoders: ArrowRowGroupWriterFactory::try_new(&writer, arrow_schema.clone())?,
+            plain_encoders: ArrowRowGroupWriterFactory::try_new(&open(false)?, arrow_schema)?,
+            plain: vec![None; options.schema.num_columns()],
+            checksums: Vec::new(),
+            writer,
+        })
     }
 
     pub fn position(&self) -> u64 {
         self.writer.bytes_written() as u64
     }
 
-    /// Encode a row group without adding it to the file.
+    /// Encode a row group without adding it to the file. A sample is too small to decide encodings.
     pub fn encode(
-        &self,
-        batches: impl Iterator<Item = RecordBatch>,
+        &mut self,
+        batches: &[RecordBatch],
+        is_sample: bool,
     ) -> Result<Vec<ArrowColumnChunk>> {
-        let mut encoders =
-            self.encoders.create_column_writers(self.writer.flushed_row_groups().len())?;
+        let mut leaves: Vec<Vec<ArrowLeafColumn>> = self.plain.iter().map(|_| Vec::new()).collect();
         for batch in batches {
-            let mut next = encoders.iter_mut();
+            let mut next = leaves.iter_mut();
             for (field, array) in batch.schema().fields().iter().zip(batch.columns()) {
-                for leaf in compute_leaves(field, array)? {
+                for piece in compute_leaves(field, array)? {
                     next.next()
                         .ok_or_else(|| Error::invalid("a batch has other columns than the file"))?
-                        .write(&leaf)?;
+                        .push(piece);
                 }
             }
         }
-        encoders.into_iter().map(|encoder| Ok(encoder.close()?)).collect()
+        let index = self.writer.flushed_row_groups().len();
+        let coded = self.coded_encoders.create_column_writers(index)?;
+        let encoders = coded.into_iter().zip(self.plain_encoders.create_column_writers(index)?);
+        let chunks =
+            encoders.zip(leaves).zip(&mut self.plain).map(|(((coded, plain), pieces), choice)| {
+                if *choice == Some(true) {
+                    return encode_leaf(plain, &pieces);
+                }
+                let coded = encode_leaf(coded, &pieces)?;
+                if choice.is_some() || is_sample || !has_large_dictionary(&coded) {
+                    return Ok(coded);
+                }
+                let plain = encode_leaf(plain, &pieces)?;
+                Ok(if *choice.insert(prefers_plain(&coded, &plain)) { plain } else { coded })
+            });
+        chunks.collect()
     }
 
     /// Add a row group of `bytes`, in the next object if it does not fit in this one.
@@ -107,4 +115,12 @@ impl FileWriter {
         self.writer.append_key_value_metadata(entry);
         Ok(self.writer.into_inner()?)
     }
+}
+
+fn encode_leaf(
+    mut encoder: ArrowColumnWriter,
+    pieces: &[ArrowLeafColumn],
+) -> Result<ArrowColumnChunk> {
+    pieces.iter().try_for_each(|piece| encoder.write(piece))?;
+    Ok(encoder.close()?)
 }

@@ -5,6 +5,7 @@
 //! or leaves too much room. Row groups of one table are alike, so most are encoded once.
 
 mod buffer;
+mod encodings;
 mod file;
 mod properties;
 
@@ -13,7 +14,8 @@ use offload_kernel::{Error, Result};
 use parquet::arrow::arrow_writer::ArrowColumnChunk;
 
 use crate::buffer::RowBuffer;
-use crate::file::{FileWriter, Layout};
+use crate::encodings::stored_bytes;
+use crate::file::FileWriter;
 pub use crate::properties::Options;
 
 /// The share of the room that a row group aims at, and the least that it settles for.
@@ -30,8 +32,6 @@ const SAMPLE_ROWS: usize = 16 << 10;
 
 pub struct AlignedWriter {
     options: Options,
-    /// Made from the first rows, whose Arrow types and values decide it.
-    layout: Option<Layout>,
     file: Option<FileWriter>,
     buffer: RowBuffer,
     /// Of the last rows encoded.
@@ -46,7 +46,7 @@ struct Encoded {
 
 impl AlignedWriter {
     pub fn new(options: Options) -> Self {
-        Self { options, layout: None, file: None, buffer: RowBuffer::default(), bytes_per_row: 0.0 }
+        Self { options, file: None, buffer: RowBuffer::default(), bytes_per_row: 0.0 }
     }
 
     pub fn push(&mut self, batch: RecordBatch) {
@@ -59,23 +59,21 @@ impl AlignedWriter {
         let max_rows = self.options.max_rows.unwrap_or(MAX_ROWS).clamp(1, MAX_ROWS);
         let available = self.buffer.rows().min(max_rows);
         let no_more = flush || available == max_rows || self.buffer.bytes() >= MAX_BUFFER_BYTES;
-        let sampling = self.layout.is_none() && available < SAMPLE_ROWS;
+        let sampling = self.bytes_per_row == 0.0 && available < SAMPLE_ROWS;
         if available == 0 || (sampling && !no_more) {
             return Ok(None);
         }
-        self.open_file()?;
         if self.bytes_per_row == 0.0 {
-            self.encode(available.min(SAMPLE_ROWS))?;
+            self.encode(available.min(SAMPLE_ROWS), true)?;
         }
         let object_size = self.options.object_size;
-        let mut room = object_size - self.file().position() % object_size;
+        let mut room = object_size - self.file()?.position() % object_size;
         if (room as f64) < MIN_ROOM * object_size as f64 {
             room = object_size;
         }
         let Some(encoded) = self.fill(room, available, no_more)? else { return Ok(None) };
         self.buffer.discard(encoded.rows);
-        let file = self.file.as_mut().expect("opened above");
-        file.append(encoded.chunks, encoded.bytes, object_size).map(Some)
+        self.file()?.append(encoded.chunks, encoded.bytes, object_size).map(Some)
     }
 
     /// The file's last bytes. The next row group starts a new file.
@@ -84,19 +82,13 @@ impl AlignedWriter {
         file.finish(self.options.object_size)
     }
 
-    fn open_file(&mut self) -> Result<()> {
-        if self.layout.is_none() {
-            let sample: Vec<_> = self.buffer.first(SAMPLE_ROWS).collect();
-            self.layout = Some(Layout::new(&self.options, &sample)?);
-        }
+    /// The file being written. It is opened with the Arrow types of its first rows.
+    fn file(&mut self) -> Result<&mut FileWriter> {
         if self.file.is_none() {
-            self.file = self.layout.as_ref().map(FileWriter::new).transpose()?;
+            let first = self.buffer.first(1).next().expect("rows are buffered");
+            self.file = Some(FileWriter::new(&self.options, first.schema())?);
         }
-        Ok(())
-    }
-
-    fn file(&self) -> &FileWriter {
-        self.file.as_ref().expect("a file is opened before rows are encoded")
+        Ok(self.file.as_mut().expect("just opened"))
     }
 
     /// The rows that best fill `room`, or one row if even that is too large.
@@ -117,7 +109,7 @@ impl AlignedWriter {
             if rows == fitting {
                 break;
             }
-            let encoded = self.encode(rows)?;
+            let encoded = self.encode(rows, false)?;
             if encoded.bytes > room && rows > 1 {
                 too_many = rows;
                 continue;
@@ -131,10 +123,10 @@ impl AlignedWriter {
         Ok(best)
     }
 
-    fn encode(&mut self, rows: usize) -> Result<Encoded> {
-        let chunks = self.file().encode(self.buffer.first(rows))?;
-        let bytes =
-            chunks.iter().map(|chunk| chunk.close().metadata.compressed_size() as u64).sum();
+    fn encode(&mut self, rows: usize, is_sample: bool) -> Result<Encoded> {
+        let batches: Vec<_> = self.buffer.first(rows).collect();
+        let chunks = self.file()?.encode(&batches, is_sample)?;
+        let bytes = chunks.iter().map(stored_bytes).sum();
         self.bytes_per_row = (bytes as f64).max(1.0) / rows as f64;
         Ok(Encoded { chunks, rows, bytes })
     }

@@ -6,6 +6,10 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{BloomFilterPosition, WriterProperties};
 use parquet::schema::types::SchemaDescPtr;
 
+/// Small enough that a selective scan skips most pages, large enough to compress well.
+const PAGE_BYTES: usize = 64 << 10;
+/// As Iceberg's Java writer has it. Level 1 writes no faster here, and reads slower.
+const ZSTD_LEVEL: i32 = 3;
 const BLOOM_FALSE_POSITIVES: f64 = 0.01;
 
 pub struct Options {
@@ -30,17 +34,17 @@ impl Options {
             "brotli" => Compression::BROTLI(
                 unsigned.map(BrotliLevel::try_new).transpose()?.unwrap_or_default(),
             ),
-            "zstd" => {
-                Compression::ZSTD(level.map(ZstdLevel::try_new).transpose()?.unwrap_or_default())
-            }
+            "zstd" => Compression::ZSTD(ZstdLevel::try_new(level.unwrap_or(ZSTD_LEVEL))?),
             _ => return Err(Error::invalid(format!("the codec {name:?} is not supported"))),
         })
     }
 }
 
-pub fn writer_properties(options: &Options) -> WriterProperties {
+pub fn writer_properties(options: &Options, dictionaries: bool) -> WriterProperties {
     let mut properties = WriterProperties::builder()
         .set_compression(options.compression)
+        .set_dictionary_enabled(dictionaries)
+        .set_data_page_size_limit(PAGE_BYTES)
         .set_key_value_metadata(options.footer_entries.clone())
         // The client reads Bloom filters; between row groups they would take an object's room.
         .set_bloom_filter_position(BloomFilterPosition::End);
