@@ -30,7 +30,8 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
         self, source: Source, schema: pa.Schema | None = None, filter: pc.Expression | None = None
     ) -> None:
         self.source = source
-        self._filter = filter
+        self.condition = filter
+        """What `filter` has narrowed the source to, if anything."""
         self._has_file_fragments = False
         schema = schema_of(source.columns) if schema is None else schema
         # One fragment needs no planning, which most uses would pay for in vain.
@@ -38,10 +39,15 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
         super().__init__(schema, [dataset_of_parts(schema, [(source.name, whole)])])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SourceDataset, (self.source, self.schema, self._filter)
+        return SourceDataset, (self.source, self.schema, self.condition)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.scanner().__arrow_c_stream__(requested_schema)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has just the source's rows and columns, with no filter or other schema."""
+        return self.condition is None and self.schema == schema_of(self.source.columns)
 
     @property
     def files(self) -> list[str]:
@@ -80,7 +86,7 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
         return SourceDataset(self.source, self.schema, self._and(expression))
 
     def replace_schema(self, schema: pa.Schema) -> "SourceDataset":
-        return SourceDataset(self.source, schema, self._filter)
+        return SourceDataset(self.source, schema, self.condition)
 
     def get_fragments(self, filter: pc.Expression | None = None) -> Iterator[ds.Fragment]:
         """Yield a fragment with the live rows of each data file."""
@@ -99,7 +105,7 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
             parts = [
                 (
                     task.location,
-                    partial(_read, SourceView(self.source, [task]), schema, self._filter),
+                    partial(_read, SourceView(self.source, [task]), schema, self.condition),
                 )
                 for task in self._tasks()
             ]
@@ -110,9 +116,9 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
         return [task for task in self.source.plan(TRUE) if isinstance(task, FileTask)]
 
     def _and(self, other: pc.Expression | None) -> pc.Expression | None:
-        if self._filter is None or other is None:
-            return other if self._filter is None else self._filter
-        return self._filter & other
+        if self.condition is None or other is None:
+            return other if self.condition is None else self.condition
+        return self.condition & other
 
 
 def _read(source: Source, schema: pa.Schema, filter: pc.Expression | None) -> pa.Table:

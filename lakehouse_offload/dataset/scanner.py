@@ -11,7 +11,9 @@ from lakehouse_offload.dataset.layouts import column_for, same_values
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.filters.arrow import SplitExpression, names_in, split_expression
 from lakehouse_offload.filters.split import Batches, first_rows
+from lakehouse_offload.scan.columns import Column
 from lakehouse_offload.scan.executor import Scan
+from lakehouse_offload.scan.predicate import TRUE, Predicate, all_of
 from lakehouse_offload.scan.source import Source
 from lakehouse_offload.settings import suggestion
 
@@ -37,8 +39,12 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
         columns: Projection = None,
         filter: pc.Expression | None = None,
         batch_size: int = DEFAULT_BATCH_ROWS,
+        predicate: Predicate = TRUE,
     ) -> None:
-        """`schema` is the dataset's. Columns are cast to it, and null if the source lacks them."""
+        """`schema` is the dataset's. Columns are cast to it, and null if the source lacks them.
+
+        Rows must pass `predicate` too, which may test only the `testable_columns`.
+        """
         self._source, self._schema, self._batch_size = source, schema, batch_size
         if isinstance(columns, Mapping):
             columns = dict(columns)
@@ -46,13 +52,9 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
             columns = list(columns)
         self._projected_schema = _bind(schema, columns, filter, batch_size)
         self._projection = schema.names if columns is None else columns
-        testable = [
-            column
-            for column in source.columns
-            if column.name in schema.names
-            and same_values(column.type, schema.field(column.name).type)
-        ]
-        self._filter = SplitExpression() if filter is None else split_expression(testable, filter)
+        testable = testable_columns(source, schema)
+        split = SplitExpression() if filter is None else split_expression(testable, filter)
+        self._filter = SplitExpression(all_of([split.predicate, predicate]), split.residual)
 
     @property
     def dataset_schema(self) -> pa.Schema:
@@ -68,6 +70,10 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
             for batch in self._batches(self._projection)
             for start in range(0, len(batch), self._batch_size)
         )
+
+    def stream(self, limit: int | None) -> Batches:
+        """Yield the first `limit` rows, or all, in batches as they arrive."""
+        return self._batches(self._projection, limit)
 
     def scan_batches(self) -> Iterator[ds.TaggedRecordBatch]:
         """Tag each batch with a fragment that holds just that batch."""
@@ -144,6 +150,12 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
                 return self._schema
             needed |= names
         return pa.schema([field for field in self._schema if field.name in needed])
+
+
+def testable_columns(source: Source, schema: pa.Schema) -> list[Column]:
+    """Return the columns that have the same values in storage as in a dataset of this schema."""
+    types = dict(zip(schema.names, schema.types, strict=True))
+    return [c for c in source.columns if c.name in types and same_values(c.type, types[c.name])]
 
 
 def _bind(schema: pa.Schema, columns: Any, filter: Any, batch_size: int) -> pa.Schema:

@@ -11,6 +11,7 @@ from pyarrow import fs
 
 from lakehouse_offload.delta.host import filesystem_at
 from lakehouse_offload.errors import UnsupportedError
+from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import StoredFile, open_file
 from lakehouse_offload.storage.s3_access import S3Access
 
@@ -28,6 +29,10 @@ class TableStore:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TableStore, (self._uri, self._options)
+
+    @property
+    def address(self) -> StoreAddress:
+        return StoreAddress.of_delta(self._options)
 
     def locate(self, log_path: str) -> str:
         """Return the location of a path from the log, which is a relative or absolute URI."""

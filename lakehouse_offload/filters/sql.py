@@ -24,8 +24,12 @@ DATAFUSION = SqlRules(
 EXACT_DECIMALS = replace(DATAFUSION, coerce=coerce_exactly, hashed_list_size=None)
 """For text that no host library has a claim on: `price = 99999.99` means what it says."""
 
-_OPENING = (TokenType.L_PAREN, TokenType.L_BRACKET, TokenType.L_BRACE, TokenType.CASE)
-_CLOSING = (TokenType.R_PAREN, TokenType.R_BRACKET, TokenType.R_BRACE, TokenType.END)
+_CLOSED_BY = {
+    TokenType.L_PAREN: TokenType.R_PAREN,
+    TokenType.L_BRACKET: TokenType.R_BRACKET,
+    TokenType.L_BRACE: TokenType.R_BRACE,
+    TokenType.CASE: TokenType.END,
+}
 
 
 class _FilterDialect(Dialect):
@@ -79,23 +83,28 @@ def _tokens(text: str) -> list[Token]:
 def _conjuncts(found: list[Token]) -> list[list[Token]]:
     """Split at each top-level AND, so that what the host evaluates is the user's own text."""
     parts: list[list[Token]] = [[]]
-    depth, in_between = 0, False
+    awaited: list[TokenType] = []
+    in_between = has_or = False
     for token in found:
         kind = token.token_type
-        depth += (kind in _OPENING) - (kind in _CLOSING)
-        if depth < 0 and kind is TokenType.R_PAREN:
+        if kind in _CLOSED_BY:
+            awaited.append(_CLOSED_BY[kind])
+        elif awaited:
+            if kind is awaited[-1]:
+                awaited.pop()
+        elif kind is TokenType.R_PAREN:
             raise InvalidInputError(
                 f"the parenthesis at character {token.start + 1} of the filter was never opened"
             )
-        if depth < 0 or (depth == 0 and kind is TokenType.OR):
-            return [found]
-        if depth == 0 and kind is TokenType.AND and not in_between:
+        elif kind is TokenType.AND and not in_between:
             parts.append([])
             continue
-        if depth == 0 and kind in (TokenType.BETWEEN, TokenType.AND):
+        elif kind in (TokenType.BETWEEN, TokenType.AND):
             in_between = kind is TokenType.BETWEEN
+        elif kind is TokenType.OR:
+            has_or = True
         parts[-1].append(token)
-    return parts if all(parts) else [found]
+    return parts if all(parts) and not has_or else [found]
 
 
 def _parsed(conjunct: Sequence[Token], text: str) -> exp.Expr | None:

@@ -15,6 +15,7 @@ from lakehouse_offload.scan.columns import Path, child_fields, columns_by_name, 
 from lakehouse_offload.scan.predicate import Predicate
 from lakehouse_offload.scan.source import FileTask
 from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import StoredFile, open_file
 
 
@@ -30,6 +31,7 @@ class ParquetSource:
     ) -> None:
         self.settings = Settings().updated(properties)
         self._filesystem, self._scheme, root = _resolve(os.fspath(path), properties or {})
+        self.address = StoreAddress.of_iceberg(properties or {}, catalog=None)
         self.name = self.root = self._scheme + root
         try:
             found = ds.dataset(root, None, "parquet", self._filesystem, partitioning="hive")

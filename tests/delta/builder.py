@@ -29,6 +29,7 @@ class TableBuilder:
     def __init__(self, path, schema, mapping="name", partition_by=(), features=FEATURES):
         self.path, self.mapping, self.partition_by = path, mapping, list(partition_by)
         self.version, self.files, self._last_id = -1, [], 0
+        self.configuration = {}
         (path / "_delta_log").mkdir(parents=True)
         versions = {"minReaderVersion": 3, "minWriterVersion": 7}
         protocol = {**versions, "readerFeatures": features, "writerFeatures": features}
@@ -44,6 +45,7 @@ class TableBuilder:
         described = deltalake.Schema.from_arrow(self.schema).to_json()
         described = re.sub(r'(columnMapping\.id":)"(\d+)"', r"\1\2", described)
         configuration = {
+            **self.configuration,
             "delta.columnMapping.mode": self.mapping,
             "delta.columnMapping.maxColumnId": str(self._last_id),
         }

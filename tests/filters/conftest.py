@@ -32,6 +32,7 @@ def rows():
             "list": [[1], [], None, [2, None]] * 2,
             "two words": range(8),
             "date": range(8),
+            "end": range(8),
         }
     )
 

@@ -35,6 +35,7 @@ s like '%' | starts_with(s, 'a%') | St.A = 1 | "St"."A" is null | St is null | l
 `id` = 1 | "two words" = 1 | date = 1 | i <=> 1 | i is distinct from 1 | i is not distinct from null
 i not in (1, null) | i in (1, null) | not (i in (1, null)) | i = null | not (i = null) | null | true
 i not between 1 and 3 | i between 1 and 3 and b | b or i = 2 and id > 0 | not b and id < 5
+(end > 0 and b) and id < 5
 (i = 1 or s = 'a') is null | id = 1 -- or id = 2 | id /* and */ = 2 | id = 1;
 """
 ON_THE_CLIENT = """
@@ -123,6 +124,7 @@ def test_long_filters_are_pushed(text, expected, dataset):
         ("id = 1 and", "cannot evaluate"),
         ("id = 1) or (id = 2", "parenthes"),
         ("id = 1; id = 2", "cannot evaluate"),
+        ("id < 1,000", "cannot evaluate"),
         ("id", "boolean"),
         ("day = 'tomorrow'", "tomorrow"),
         ("(" * 3000 + "id = 1" + ")" * 3000, "cannot evaluate"),
