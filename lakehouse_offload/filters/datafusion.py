@@ -5,6 +5,7 @@ It holds no statistics: the answer depends on the rows alone.
 """
 
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -62,7 +63,8 @@ def _matching_positions(condition: str, rows: pa.Table) -> pa.ChunkedArray:
         except OSError:
             raise
         except Exception as error:  # The engine has no narrower base class.
-            raise InvalidInputError(f"cannot evaluate {_brief(condition)}: {error}") from error
+            cause = re.split(r"\n\s*0: ", str(error))[0]  # A backtrace may follow.
+            raise InvalidInputError(f"cannot evaluate {_brief(condition)}: {cause}") from error
 
 
 def _write_table(folder: Path, rows: pa.Table) -> None:
@@ -92,6 +94,11 @@ def _storable(field: pa.Field) -> pa.Field:
     kind = field.type
     if children := child_fields(kind):
         kind = nested_type(kind, [_storable(child) for child in children])
+    elif pa.types.is_time(kind) or pa.types.is_duration(kind):
+        raise UnsupportedError(
+            f"{field.name!r} is a {kind}, which a filter can only compare with literals or test "
+            "for null; put that test in a term of its own, joined to the others by AND"
+        )
     elif pa.types.is_timestamp(kind):
         kind = pa.timestamp("us", kind.tz and "UTC")
     elif isinstance(kind, pa.BaseExtensionType | pa.FixedSizeBinaryType):

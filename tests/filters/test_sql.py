@@ -1,7 +1,10 @@
 """SQL text keeps the rows that DataFusion keeps in memory."""
 
 from dataclasses import replace
+from datetime import time
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import sqlglot
 
@@ -134,3 +137,11 @@ def test_long_filters_are_pushed(text, expected, dataset):
 def test_bad_filters(text, message, dataset):
     with pytest.raises(lo.OffloadError, match=message):
         ids(dataset.source, parse_filter(dataset.source, text))
+
+
+def test_times_are_compared_in_storage_only(tmp_path):
+    pq.write_table(pa.table({"id": [0, 1], "at": [time(9), time(17)]}), tmp_path / "rows.parquet")
+    source = lo.open_parquet(tmp_path).source
+    assert ids(source, parse_filter(source, "at > '12:00' and id + 1 > 0")) == [1]
+    with pytest.raises(lo.OffloadError, match="term of its own"):
+        parse_filter(source, "at > '12:00' or id + 1 > 0")
