@@ -17,6 +17,10 @@ class UnreadableError(OffloadError):
     """A file that the table needs is missing, forbidden or damaged."""
 
 
+class OutOfRangeError(OffloadError, OverflowError):
+    """A computed value does not fit its type."""
+
+
 class ConflictError(OffloadError):
     """Another writer changed the table first. Nothing was committed; try again."""
 

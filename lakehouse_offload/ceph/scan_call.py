@@ -7,7 +7,7 @@ import pyarrow as pa
 from lakehouse_offload import _native
 from lakehouse_offload.ceph.connection import Connection
 from lakehouse_offload.ceph.objects import ObjectName
-from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.errors import NotOffloadableError, OutOfRangeError
 
 _UPGRADE = "install this release's class and worker (`lakehouse-offload class export DIR`)"
 _REFUSALS = {
@@ -37,21 +37,33 @@ class Answer:
 
 def call_scan(connection: Connection, target: ObjectName, request: bytes) -> Answer:
     """Raise `NotOffloadableError` for any reply but rows."""
+    reply, data = call_worker(connection, target, request)
+    try:
+        payload = pa.py_buffer(data).slice(reply.payload_offset)
+        batches = list(pa.ipc.open_stream(payload, options=_ONE_THREAD)) if payload.size else []
+    except (pa.ArrowException, OSError) as error:
+        raise NotOffloadableError("an OSD's reply cannot be read", _UPGRADE) from error
+    next_row = reply.next_row if reply.status == "More" else None
+    return Answer(batches, next_row, len(data), reply.cpu_micros / 1e6)
+
+
+def call_worker(
+    connection: Connection, target: ObjectName, request: bytes
+) -> tuple[_native.Reply, bytes]:
+    """Return a reply that is no refusal, and the bytes within which its payload lies."""
     if len(request) > _native.MAX_REQUEST_BYTES:
         raise NotOffloadableError(f"{_REFUSALS['TooLarge'][0]} (the filter is too large)")
     data = connection.execute(target, "scan", request, _native.MAX_REPLY_BYTES)
     try:
         reply = _native.Reply(data)
-        if reply.status == "Busy":
-            raise BusyError("the OSD was busy")
-        if reply.status in _REFUSALS:
-            reason, remedy = _REFUSALS[reply.status]
-            raise NotOffloadableError(
-                f"{reason} ({reply.message})" if reply.message else reason, remedy
-            )
-        payload = pa.py_buffer(data).slice(reply.payload_offset)
-        batches = list(pa.ipc.open_stream(payload, options=_ONE_THREAD)) if payload.size else []
-    except (_native.NativeError, pa.ArrowException, OSError) as error:
+    except _native.NativeError as error:
         raise NotOffloadableError("an OSD's reply cannot be read", _UPGRADE) from error
-    next_row = reply.next_row if reply.status == "More" else None
-    return Answer(batches, next_row, len(data), reply.cpu_micros / 1e6)
+    if reply.status == "Busy":
+        raise BusyError("the OSD was busy")
+    if reply.status == "Overflow":
+        raise OutOfRangeError(reply.message)
+    if reply.status in _REFUSALS:
+        reason, remedy = _REFUSALS[reply.status]
+        message = f"{reason} ({reply.message})" if reply.message else reason
+        raise NotOffloadableError(message, remedy)
+    return reply, data

@@ -154,7 +154,7 @@ def paths_of(predicate: Predicate) -> list[Path]:
 
 
 def depth_of(predicate: Predicate) -> int:
-    """Return how deeply ANDs and ORs nest, without recursion, so that it can guard what recurses."""
+    """Return how deeply ANDs and ORs nest, without recursing: it guards what does."""
     depth, level = 0, [predicate]
     while level := [term for node in level if isinstance(node, And | Or) for term in node.terms]:
         depth += 1

@@ -1,0 +1,14 @@
+//! Reductions, which make a row group's answer smaller than its matching rows.
+
+mod aggregate;
+mod arithmetic;
+mod groups;
+pub(crate) mod lanes;
+mod measures;
+mod top;
+
+pub use aggregate::Aggregator;
+pub use top::first_rows;
+
+/// Small enough for the processor's cache.
+pub const BATCH_ROWS: usize = 4 << 10;

@@ -1,0 +1,99 @@
+"""`lakehouse-offload sql`: run a query, or show what it pushes to storage."""
+
+import sys
+from pathlib import Path, PurePosixPath
+
+import click
+
+from lakehouse_offload.cli.options import connection_options
+from lakehouse_offload.cli.output import print_line
+from lakehouse_offload.cli.results import format_option, print_rows
+from lakehouse_offload.cli.tables import is_location, open_table
+from lakehouse_offload.engines.sql import entry
+from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.extras import require
+
+_LEFT_TO_DUCKDB = {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}
+_DUCKDB_SCHEMAS = {"information_schema", "pg_catalog", "main", "memory", "system", "temp"}
+
+
+@click.command()
+@click.argument("query", required=False)
+@click.option(
+    "--file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Read the query from a file.",
+)
+@click.option(
+    "-t",
+    "--table",
+    "aliases",
+    metavar="NAME=TABLE",
+    multiple=True,
+    help="Give a table a name to use in the query. Repeat it for more.",
+)
+@click.option("--explain", is_flag=True, help="Show what is pushed to storage, and read no rows.")
+@click.option("--analyze", is_flag=True, help="Run the query, and show what really happened.")
+@format_option
+@connection_options
+def sql(
+    query: str | None,
+    file: Path | None,
+    aliases: tuple[str, ...],
+    explain: bool,
+    analyze: bool,
+    style: str | None,
+) -> None:
+    """Run QUERY, in DuckDB's dialect; `-` reads it from standard input.
+
+    Name a table as namespace.table, or by its path or URI in single quotes.
+    """
+    if (query is None) == (file is None):
+        raise click.UsageError("give either a QUERY or --file")
+    if file or query == "-":
+        query = _decoded(file.read_bytes() if file else sys.stdin.buffer.read())
+    asked, text = entry.split_explain(query or "")
+    analyze, explain = analyze or asked == "analyze", explain or asked == "plan"
+    tables = {name: open_table(table) for name, table in _tables(text, aliases).items()}
+    prefix = "EXPLAIN ANALYZE " if analyze else "EXPLAIN " if explain else ""
+    rows = entry.run(prefix + text, tables)
+    if not prefix:
+        print_rows(rows.schema, rows.to_batches(), style)
+        return
+    for title, lines in zip(*rows.to_pydict().values(), strict=True):
+        print_line(title)
+        for line in lines.strip("\n").split("\n"):
+            print_line(f"  {line}")
+
+
+def _decoded(data: bytes) -> str:
+    """Take UTF-8, or UTF-16 with its mark, as editors and shells on Windows write it."""
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidInputError(f"the query is not UTF-8 ({error}); save it as UTF-8") from error
+
+
+def _tables(query: str, aliases: tuple[str, ...]) -> dict[str, str]:
+    """Return each name in the query that stands for a TABLE."""
+    require("duckdb", "duckdb")
+    from lakehouse_offload.engines.sql.syntax import table_names
+
+    tables = {}
+    for alias in aliases:
+        name, separator, table = (part.strip() for part in alias.partition("="))
+        if not (name and separator and table):
+            raise click.BadParameter("write it as NAME=TABLE", param_hint="--table")
+        tables[name] = table
+    for name in table_names(query):
+        if name.lower() not in map(str.lower, tables) and _is_ours(name):
+            tables[name] = name
+    return tables
+
+
+def _is_ours(name: str) -> bool:
+    if name.endswith(".metadata.json"):
+        return True
+    if "*" in name or _LEFT_TO_DUCKDB & {suffix.lower() for suffix in PurePosixPath(name).suffixes}:
+        return False
+    return is_location(name) or ("." in name and name.split(".")[0].lower() not in _DUCKDB_SCHEMAS)

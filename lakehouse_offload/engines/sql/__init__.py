@@ -1,0 +1,1 @@
+"""SQL through DuckDB, which parses, binds and runs each query; storage shrinks its inputs."""
