@@ -2,7 +2,8 @@
 
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/build/rust-bin:$(PATH)
 
-EXTRAS = $(shell sed -n '/^\[project.optional-dependencies\]/,/^\[/s/^\([a-z0-9_-]*\) *=.*/\1/p' pyproject.toml | paste -sd, -)
+# Spark is large, and only `make interop` needs it.
+EXTRAS = $(shell sed -n '/^\[project.optional-dependencies\]/,/^\[/s/^\([a-z0-9_-]*\) *=.*/\1/p' pyproject.toml | grep -vx spark | paste -sd, -)
 NATIVE_SOURCES := $(shell find cls -name target -prune -o -name __pycache__ -prune -o -type f -print)
 
 .PHONY: help setup demo test lint bench interop system
@@ -49,6 +50,5 @@ bench: setup
 
 interop: setup
 	@tools/setup java
-	.venv/bin/python -m pip install --quiet --no-compile --group interop
 	.venv/bin/python -m pip install --quiet --no-compile --group interop
 	.venv/bin/python -m pytest -m interop $(ARGS)

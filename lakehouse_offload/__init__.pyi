@@ -1,9 +1,14 @@
 from .delta.table import DeltaTable as DeltaTable
+from .engines.frames import to_dask as to_dask
+from .engines.frames import to_polars as to_polars
+from .engines.frames import to_spark as to_spark
+from .engines.sql.entry import sql as sql
 from .errors import ConflictError as ConflictError
 from .errors import InvalidInputError as InvalidInputError
 from .errors import NotOffloadableError as NotOffloadableError
 from .errors import OffloadError as OffloadError
 from .errors import OffloadWarning as OffloadWarning
+from .errors import OutOfRangeError as OutOfRangeError
 from .errors import UnknownOutcomeError as UnknownOutcomeError
 from .errors import UnreadableError as UnreadableError
 from .errors import UnsupportedError as UnsupportedError
@@ -14,6 +19,11 @@ from .maintenance.gc import gc as gc
 from .maintenance.restripe import restripe as restripe
 from .maintenance.status import status as status
 from .parquet.source import open_parquet as open_parquet
+from .rows.lifecycle import disable_rows as disable_rows
+from .rows.lifecycle import enable_rows as enable_rows
+from .rows.lifecycle import open_rows as open_rows
+from .rows.table import MissingRowError as MissingRowError
+from .rows.table import Rows as Rows
 from .scan.profiling import Profile as Profile
 from .scan.profiling import profile as profile
 from .tables import offload as offload

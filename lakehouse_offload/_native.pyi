@@ -10,6 +10,7 @@ MAX_REPLY_BYTES: int
 
 class NativeError(Exception): ...
 class ChecksumError(NativeError): ...
+class RangeError(NativeError): ...
 
 class Exported:
     """Arrow data for `pyarrow.record_batch`, or its schema for `pyarrow.schema`."""
@@ -43,6 +44,16 @@ class Footer:
         """Whether each leaf is an INT96, which `schema()` gives as nanoseconds."""
     def leaf_sizes(self) -> list[tuple[int, int]]:
         """Stored bytes and value count (nulls included) of each leaf, over all row groups."""
+    def indexes(self, row_group: int, leaf: int) -> tuple[bool, bool]:
+        """Whether a chunk has a Bloom filter, and whether it has a page index."""
+    def may_contain(
+        self, row_group: int, leaf: int, keys: Sequence[Any], read: Callable[[int, int], bytes]
+    ) -> bool:
+        """False if the chunk's Bloom filter has none of these integers or bytes."""
+    def pages_where(
+        self, row_group: int, leaf: int, test: Filter, read: Callable[[int, int], bytes]
+    ) -> list[tuple[int, int]]:
+        """The row ranges of the pages whose lower (column 0) and upper (1) bounds pass `test`."""
     def statistics(self, leaf: int) -> Exported:
         """A row for each row group: `lower` and `upper` in the leaf's type, `null_count`,
         `nan_count` and `attained`. Null where the file gives nothing that can be trusted."""
@@ -71,6 +82,22 @@ class Filter:
         terms: Sequence[Filter] = (),
     ) -> None: ...
 
+class Reduction:
+    """See `Aggregation` and `Top` in scan.fbs."""
+
+    @staticmethod
+    def aggregate(
+        key_count: int, steps: Sequence[Any], measures: Sequence[tuple[str, int]], schema: bytes
+    ) -> Reduction: ...
+    @staticmethod
+    def top(keys: Sequence[tuple[int, bool, bool]], count: int) -> Reduction: ...
+
+def bloom_filter(keys: Any) -> bytes:
+    """The filter that holds the first column of a `pyarrow.RecordBatch`, which has no nulls."""
+
+def takes_pattern(pattern: bytes) -> bool:
+    """Whether a regular expression is well-formed, and small enough for the kernel."""
+
 class Positions:
     """A file's deleted rows."""
 
@@ -92,7 +119,10 @@ class RowGroupScan:
         projection: Projection,
         conjuncts: Sequence[Filter],
         deleted: bytes,
+        reduction: Reduction | None = None,
     ) -> None: ...
+    def without(self, rows: Sequence[tuple[int, int]]) -> tuple[RowGroupScan, int]:
+        """The same scan less these row ranges, and how many rows it then leaves out."""
     def encode(
         self,
         *,
@@ -141,3 +171,77 @@ class AlignedWriter:
         buffered to fill the object, or with `flush`, if none are."""
     def finish_file(self) -> bytes:
         """Return the file's last bytes and start a new file. Buffered rows stay buffered."""
+
+MAX_ROW_BYTES: int
+MAX_ROW_OBJECT_BYTES: int
+
+class RowTooLargeError(NativeError):
+    """Its arguments are the row's number and its size."""
+
+def row_refusal(errno: int) -> str | None:
+    """Name the `Refusal` of rows.fbs that an error number stands for, if it is one."""
+
+class RowLayout:
+    """Columns as row objects hold them. Batches match them by name, and nested ones by position."""
+
+    def __init__(self, schema: bytes) -> None:
+        """Take an IPC schema whose fields have a `label`, and maybe a `default`, as metadata."""
+    def encode_row(self, batch: Any) -> bytes:
+        """Return the FlexBuffer of the first row, with the columns that the batch has."""
+    def decode_row(self, values: bytes) -> Exported: ...
+    def encode_key(self, batch: Any, objects: int) -> tuple[int, bytes]:
+        """Take the layout's columns as a key, and return the first row's object and key."""
+    def decode_keys(self, keys: bytes) -> Exported: ...
+    def hash_keys(self, batch: Any) -> bytes:
+        """Return a native 64-bit integer for each row."""
+    def selection(self, flushed: int, tested: Sequence[Sequence[int]], filter: Filter) -> bytes:
+        """Return the request for pending keys, and for these columns of the rows that match."""
+
+class RowWrite:
+    """An `Operation` of rows.fbs."""
+
+    @staticmethod
+    def create() -> RowWrite: ...
+    @staticmethod
+    def close() -> RowWrite: ...
+    @staticmethod
+    def advance(open: int) -> RowWrite: ...
+    @staticmethod
+    def trim(through: int) -> RowWrite: ...
+    @staticmethod
+    def patch(key: bytes, changes: bytes, base: bytes | None, flushed: int) -> RowWrite: ...
+    @staticmethod
+    def puts(
+        batches: Sequence[Any], key: RowLayout, columns: RowLayout | None, objects: int
+    ) -> list[list[RowWrite]]:
+        """Return each object's writes, in order. Without `columns` they are of tombstones."""
+    def encode(self, deadline_millis: int) -> bytes: ...
+
+class FoundRow:
+    """An object's header, and its record for a key."""
+
+    open: int
+    written_seconds: int
+    records: int
+    size_bytes: int
+    epoch: int
+    """0 if the key has no record."""
+    values: bytes | None
+
+    @staticmethod
+    def request(key: bytes) -> bytes: ...
+    def __init__(self, reply: bytes) -> None: ...
+
+class SelectedRows:
+    """A `Selected` of rows.fbs."""
+
+    trimmed: int
+    size_bytes: int
+    key_count: int
+    keys: bytes
+    rows: bytes
+
+    def __init__(self, payload: bytes) -> None: ...
+    @staticmethod
+    def from_object(request: bytes, object: bytes) -> SelectedRows:
+        """Answer a selection here, from a whole object's bytes."""

@@ -1,6 +1,7 @@
 """The `offload.*` properties, checked once and then passed around as one value."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
@@ -19,6 +20,7 @@ _ATTRIBUTES = {
     "offload.ceph.keyring": "ceph_keyring",
 }
 _NUMBER_LIMITS = {"offload.window": 256, "offload.timeout": 3600}
+_CEPHX_KEY = re.compile(r"AQ[A-Za-z0-9+/]{36}==")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,11 @@ def _closest(given: str, known: Iterable[str], cutoff: float) -> str | None:
 
 
 def _parse(key: str, text: str) -> str | int | None:
+    # Settings are printed in errors and pickled.
+    if _CEPHX_KEY.search(text):
+        raise InvalidInputError(
+            f"{key} holds a Ceph key; keep it in a file, and give its path as offload.ceph.keyring"
+        )
     if key == "offload.mode":
         if text.lower() not in get_args(Mode):
             raise InvalidInputError(f"{key} is {text!r}; use 'auto', 'always' or 'never'")

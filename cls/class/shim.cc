@@ -44,6 +44,20 @@ int offload_read(void *call, int offset, int length, char *destination) try {
   return -EIO;
 }
 
+int offload_write(void *call, int offset, int length, const char *data) try {
+  ceph::bufferlist bytes;
+  bytes.append(data, length);
+  return cls_cxx_write(static_cast<Call *>(call)->context, offset, length, &bytes);
+} catch (...) {
+  return -EIO;
+}
+
+int offload_remove(void *call) try {
+  return cls_cxx_remove(static_cast<Call *>(call)->context);
+} catch (...) {
+  return -EIO;
+}
+
 int offload_output(void *call, const char *data, size_t length) try {
   static_cast<Call *>(call)->output->append(data, length);
   return 0;
@@ -58,7 +72,7 @@ const char *offload_class_path() {
   return dladdr(reinterpret_cast<void *>(&offload_class_path), &info) ? info.dli_fname : "";
 }
 
-Method offload_scan;
+Method offload_scan, offload_find_row, offload_write_rows;
 
 }  // extern "C"
 
@@ -67,4 +81,7 @@ CLS_INIT(lakehouse_offload) {
   cls_method_handle_t method;
   cls_register("lakehouse_offload", &handle);
   cls_register_cxx_method(handle, "scan", CLS_METHOD_RD, adapt<offload_scan>, &method);
+  cls_register_cxx_method(handle, "find_row", CLS_METHOD_RD, adapt<offload_find_row>, &method);
+  cls_register_cxx_method(handle, "write_rows", CLS_METHOD_RD | CLS_METHOD_WR,
+                          adapt<offload_write_rows>, &method);
 }

@@ -9,6 +9,7 @@ CLASS_FOLDER = Path(__file__).with_name("class_files")
 LIBRARY_NAME = f"libcls_{CLASS_NAME}.so"
 WORKER_NAME = "lakehouse-offload-worker"
 """The class starts the program of this name in its own folder."""
+SETTINGS_NAME = "lakehouse-offload.conf"
 
 
 def class_files() -> tuple[Path, Path]:

@@ -1,15 +1,16 @@
-"""Connections to Ceph: the only module that touches the `rados` binding."""
+"""Connections to Ceph: the only module that calls the `rados` binding."""
 
 import errno
 import json
 import os
-import sys
+import re
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lakehouse_offload.ceph.binding import import_rados
 from lakehouse_offload.ceph.class_install import CLASS_NAME
 from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.errors import NotOffloadableError
@@ -33,9 +34,10 @@ class Connection:
     """One client session, shared by all threads and never shut down: that can crash the binding."""
 
     def __init__(self, settings: Settings) -> None:
-        self._rados = _binding()
+        self._rados = import_rados()
         self._erasure_coded: dict[str, bool] = {}
-        self.client = _open_client(self._rados, settings)
+        self.user = f"client.{(settings.ceph_user or _default_user()).removeprefix('client.')}"
+        self.client = _open_client(self._rados, settings, self.user)
         self.fsid: str = self.client.get_fsid()
 
     @contextmanager
@@ -48,6 +50,8 @@ class Connection:
             raise CephError(f"the pool {pool!r} does not exist", _DOCTOR, errno.ENXIO) from error
         try:
             context.set_namespace(namespace)
+            # A write that would grow a full pool then fails, where it would wait; removals work.
+            context.set_osdmap_full_try()
             if locator:
                 context.set_locator_key(locator)
             yield context
@@ -149,21 +153,16 @@ def _forget_after_fork() -> None:
 os.register_at_fork(after_in_child=_forget_after_fork)
 
 
-def _binding() -> Any:
-    try:
-        import rados
-    except ImportError as error:
-        version = f"{sys.version_info.major}.{sys.version_info.minor}"
-        raise CephError(
-            f"Ceph's `rados` module cannot be imported in Python {version} ({error})",
-            "install the distribution's python3-rados, which is not on PyPI, and " + _DOCTOR,
-        ) from error
-    return rados
+def _default_user() -> str:
+    """librados ignores a name in CEPH_ARGS, which Ceph's own tools take."""
+    named = re.search(
+        r"(?:^|\s)(?:--id|--user|--name|-n)[= ]+(\S+)", os.environ.get("CEPH_ARGS", "")
+    )
+    return named[1] if named else "admin"
 
 
-def _open_client(rados: Any, settings: Settings) -> Any:
+def _open_client(rados: Any, settings: Settings, name: str) -> Any:
     conf = os.path.expanduser(settings.ceph_conf or "")
-    user = settings.ceph_user
     options = {
         "client_mount_timeout": str(CONNECT_TIMEOUT_SECONDS),
         "rados_mon_op_timeout": str(CONNECT_TIMEOUT_SECONDS),
@@ -178,7 +177,7 @@ def _open_client(rados: Any, settings: Settings) -> Any:
         if path and not os.access(path, os.R_OK):
             raise CephError(f"cannot read {path}", f"check offload.ceph.{key}", errno.ENOENT)
     try:
-        client = rados.Rados(name=user and f"client.{user.removeprefix('client.')}")
+        client = rados.Rados(name=name)
         if conf or not os.environ.get("CEPH_ARGS"):
             client.conf_read_file(conf or None)
         client.conf_parse_env()
@@ -195,13 +194,24 @@ def _open_client(rados: Any, settings: Settings) -> Any:
     try:
         client.connect()
     except rados.Error as error:
-        if (number := _number(error)) == errno.ETIMEDOUT:
-            raise CephError(f"no Ceph monitor answers at {monitors}", _DOCTOR, number) from error
-        reason = f"Ceph did not accept the credentials of {user or 'client.admin'} ({os.strerror(number)})"
-        raise CephError(
-            reason, "check offload.ceph.user and offload.ceph.keyring", number
-        ) from error
+        raise _turned_away(_number(error), name, monitors) from error
     return client
+
+
+def _turned_away(number: int, name: str, monitors: str) -> CephError:
+    keyring = (
+        f"set offload.ceph.user, and offload.ceph.keyring to a file from `ceph auth get {name}`"
+    )
+    reason, remedy = {
+        errno.ETIMEDOUT: (
+            f"no Ceph monitor answers at {monitors}",
+            "check that the monitors run, and that mon_host and the network lead to them",
+        ),
+        errno.ENOENT: (f"there is no keyring for {name}", keyring),
+        errno.EIO: (f"the keyring of {name} is malformed", keyring),
+        errno.EACCES: (f"Ceph did not accept {name}: its key is missing or wrong", keyring),
+    }.get(number, (f"cannot connect to {monitors} as {name} ({os.strerror(number)})", _DOCTOR))
+    return CephError(reason, remedy, number)
 
 
 def _number(error: Exception) -> int:
@@ -224,7 +234,7 @@ def _described(number: int) -> CephError:
             "an OSD did not answer in time",
             "check the cluster's health, or raise offload.timeout",
         ),
-        errno.ENOSPC: ("the pool is full", ""),
+        errno.ENOSPC: ("the pool is full", "free some space, or add OSDs"),
         errno.EDQUOT: ("the pool is full", "raise its quota"),
     }.get(number, (f"Ceph failed: {os.strerror(number)}", ""))
     return CephError(reason, remedy, number)

@@ -7,6 +7,7 @@ import click
 
 from lakehouse_offload.ceph.cluster import MAX_OSDS, Cluster
 from lakehouse_offload.ceph.cluster_setup import BUCKET
+from lakehouse_offload.cli.interrupts import always_finish_cleaning_up
 
 _directory = click.argument(
     "directory", metavar="DIR", type=click.Path(file_okay=False, path_type=Path)
@@ -16,6 +17,7 @@ _directory = click.argument(
 @click.group()
 def cluster() -> None:
     """Start or stop a throwaway Ceph cluster on this machine."""
+    always_finish_cleaning_up()
 
 
 @cluster.command()

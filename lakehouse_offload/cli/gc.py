@@ -1,11 +1,12 @@
 """`lakehouse-offload gc`: list or remove our own leftovers."""
 
 import re
+import time
 from datetime import timedelta
-from typing import Any
 
 import click
 
+from lakehouse_offload.cli.dropped import vacancy_at
 from lakehouse_offload.cli.each_table import for_each_table
 from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import (
@@ -14,8 +15,9 @@ from lakehouse_offload.cli.output import (
     print_line,
     print_table,
 )
-from lakehouse_offload.maintenance.gc import DEFAULT_GRACE
+from lakehouse_offload.maintenance.gc import DEFAULT_GRACE, GcReport, Leftover, dropped_rows
 from lakehouse_offload.maintenance.gc import gc as collect
+from lakehouse_offload.rows.upkeep import orphans_in
 
 _UNITS = ("seconds", "minutes", "hours", "days", "weeks")
 _ABBREVIATIONS = {"secs": "seconds", "mins": "minutes", "hr": "hours", "hrs": "hours"}
@@ -44,14 +46,18 @@ def _duration(_: click.Context, __: click.Parameter, text: str) -> timedelta:
 @connection_options
 @click.pass_context
 def gc(context: click.Context, name: str, delete: bool, grace: timedelta) -> None:
-    """List files that restripes never committed, and copies that no snapshot needs.
+    """List files that restripes never committed, copies that no snapshot needs, and the row
+    objects of dropped tables.
 
     Data files that a restripe replaced are not leftovers: expire snapshots, or vacuum, for those.
     """
 
-    def collect_one(table: Any) -> None:
-        report = collect(table, delete=delete, grace=grace)
-        found = report.leftovers
+    shown: set[Leftover] = set()
+
+    def show(report: GcReport) -> None:
+        # Every table of a catalog finds the same dropped ones.
+        found = [leftover for leftover in report.leftovers if leftover not in shown]
+        shown.update(found)
         size = format_bytes(sum(leftover.size_bytes for leftover in found))
         outcome = f"{counted(len(found), 'leftover')} ({size})"
         if not found:
@@ -64,4 +70,11 @@ def gc(context: click.Context, name: str, delete: bool, grace: timedelta) -> Non
             outcome += f"; spared {counted(report.runs_spared, 'running or recent restripe')}"
         print_line(f"{report.table}: {outcome}")
 
-    context.exit(for_each_table(name, collect_one))
+    if vacancy := vacancy_at(name):
+        orphans = orphans_in(vacancy.home, vacancy.settings, time.time() - grace.total_seconds())
+        named = (o for o in orphans if vacancy.covers(o.table_name))
+        if leftovers := dropped_rows(named, delete):
+            show(GcReport(vacancy.name, delete, leftovers))
+            if not vacancy.is_namespace:
+                return
+    context.exit(for_each_table(name, lambda t: show(collect(t, delete=delete, grace=grace))))

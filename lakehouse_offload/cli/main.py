@@ -17,6 +17,7 @@ from lakehouse_offload.errors import OffloadError
 _COMMANDS = {
     "scan": "scan",
     "explain": "explain",
+    "sql": "sql",
     "status": "status",
     "restripe": "restripe",
     "copy": "copy",

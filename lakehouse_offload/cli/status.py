@@ -12,6 +12,7 @@ from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import counted, format_bytes, print_line, print_table
 from lakehouse_offload.maintenance.status import TableStatus
 from lakehouse_offload.maintenance.status import status as status_of
+from lakehouse_offload.rows.upkeep import RowsStatus
 
 
 @click.command()
@@ -34,10 +35,22 @@ def status(context: click.Context, name: str, as_json: bool) -> None:
     context.exit(exit_code)
 
 
+def _pending(rows: RowsStatus) -> str:
+    objects = f"{counted(rows.objects, 'row object')} keyed by {', '.join(rows.key)}"
+    if rows.problem:
+        return f"Pending rows in {objects} are unknown: {rows.problem}"
+    return (
+        f"{counted(rows.pending_rows, 'pending row')} in {objects} "
+        f"({format_bytes(rows.size_bytes)}; the fullest is at {rows.fullest_share:.0%})"
+    )
+
+
 def _print(table: TableStatus, is_first: bool) -> None:
     if not is_first:
         print_line()
     print_line(f"{table.table}: {counted(table.files, 'file')}, {format_bytes(table.size_bytes)}")
+    if table.rows:
+        print_line(_pending(table.rows))
     if not table.files:
         return
     # Rounded down, so that 100% means all of it.

@@ -18,15 +18,7 @@ from lakehouse_offload.iceberg.catalog import OffloadedCatalog, load_catalog
 from lakehouse_offload.iceberg.config import configured_settings, with_properties
 from lakehouse_offload.iceberg.table import offload_table
 from lakehouse_offload.parquet.source import open_parquet
-from lakehouse_offload.storage.s3_access import is_s3
-
-_STORAGE_OPTIONS = {
-    "s3.endpoint": "AWS_ENDPOINT_URL",
-    "s3.region": "AWS_REGION",
-    "s3.access-key-id": "AWS_ACCESS_KEY_ID",
-    "s3.secret-access-key": "AWS_SECRET_ACCESS_KEY",
-    "s3.session-token": "AWS_SESSION_TOKEN",
-}
+from lakehouse_offload.storage.s3_access import delta_options, is_s3
 
 
 def open_table(name: str, version: int | None = None) -> Any:
@@ -110,16 +102,3 @@ def is_location(name: str) -> bool:
     return os.path.isdir(os.path.join(name, "_delta_log")) or (
         name.endswith(".parquet") and os.path.exists(name)
     )
-
-
-def delta_options(properties: dict[str, str]) -> dict[str, str]:
-    """Return deltalake's options: `s3.*` keys translated, and `AWS_*` keys as they are."""
-    options = {
-        option: properties[key] for key, option in _STORAGE_OPTIONS.items() if key in properties
-    }
-    if endpoint := options.get("AWS_ENDPOINT_URL"):
-        options.setdefault("AWS_REGION", "us-east-1")
-        options["AWS_ALLOW_HTTP"] = str(endpoint.startswith("http://")).lower()
-    return options | {
-        key.upper(): value for key, value in properties.items() if key.upper().startswith("AWS_")
-    }

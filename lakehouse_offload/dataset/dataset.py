@@ -16,7 +16,7 @@ from lakehouse_offload.filters.polars import with_nan_last
 from lakehouse_offload.filters.split import Batches
 from lakehouse_offload.scan.columns import schema_of
 from lakehouse_offload.scan.predicate import TRUE
-from lakehouse_offload.scan.source import FileTask, Source
+from lakehouse_offload.scan.source import FileTask, Source, pinned
 
 
 class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
@@ -39,7 +39,7 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
         super().__init__(schema, [dataset_of_parts(schema, [(source.name, whole)])])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SourceDataset, (self.source, self.schema, self.condition)
+        return SourceDataset, (pinned(self.source), self.schema, self.condition)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         return self.scanner().__arrow_c_stream__(requested_schema)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,7 +13,8 @@ from lakehouse_offload.delta.host import filesystem_at
 from lakehouse_offload.errors import UnsupportedError
 from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import StoredFile, open_file
-from lakehouse_offload.storage.s3_access import S3Access
+from lakehouse_offload.storage.s3_access import S3Access, delta_options
+from lakehouse_offload.storage.withheld import Withheld
 
 _S3_ENVIRONMENT = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AWS_REGION", "AWS_DEFAULT_REGION")
 _ABSOLUTE = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):/")
@@ -28,7 +29,8 @@ class TableStore:
         self.root = _location(table_uri).rstrip("/")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TableStore, (self._uri, self._options)
+        elsewhere = partial(_own_options, self.address, self.root)
+        return TableStore, (self._uri, Withheld(self._options, elsewhere))
 
     @property
     def address(self) -> StoreAddress:
@@ -63,6 +65,11 @@ class TableStore:
     @cached_property
     def _other(self) -> fs.FileSystem:
         return filesystem_at(self._uri, self._options)
+
+
+def _own_options(address: StoreAddress, root: str) -> dict[str, str]:
+    """Other stores than S3 take this process's credentials from its environment by themselves."""
+    return delta_options(address.properties()) if root.startswith("s3://") else {}
 
 
 def _s3_filesystem(storage_options: Mapping[str, str]) -> fs.S3FileSystem | None:

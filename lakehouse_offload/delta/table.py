@@ -21,11 +21,20 @@ from pyarrow import fs
 from lakehouse_offload.dataset.dataset import SourceDataset
 from lakehouse_offload.dataset.views import SourceView
 from lakehouse_offload.delta import host
+from lakehouse_offload.delta.pending import (
+    committed_of,
+    definition_of,
+    flush_first,
+    latest_committed,
+)
 from lakehouse_offload.delta.source import DeltaSource, reading_log
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.filters.split import FilteredScan, RowFilter
 from lakehouse_offload.filters.sql import DATAFUSION, parse_filter
+from lakehouse_offload.pending.definition import Committed
+from lakehouse_offload.pending.source import PendingSource, current_source
 from lakehouse_offload.scan.columns import Column, find_column
+from lakehouse_offload.scan.executor import Scan
 from lakehouse_offload.scan.source import Source
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile, open_file
@@ -50,6 +59,7 @@ class DeltaTable(deltalake.DeltaTable):
     names_version: bool
     """Whether the user asked for a version or a time, rather than for the current table."""
     _snapshot: DeltaSource | None = None
+    _committed: Committed | None = None
 
     def __init__(
         self,
@@ -62,12 +72,21 @@ class DeltaTable(deltalake.DeltaTable):
     ) -> None:
         self.settings = Settings().updated(properties)
         self.names_version = version is not None
-        with reading_log(str(table_uri)):
+        with reading_log(
+            str(table_uri) if version is None else f"{table_uri} at version {version}"
+        ):
             super().__init__(table_uri, version, storage_options, *rest, **more)
 
     def source(self) -> Source:
         """Return what a read of this table sees. Every read goes through here."""
-        return self.snapshot_source()
+        snapshot = self.snapshot_source()
+        if self.names_version:
+            return snapshot
+        if self._committed is None or self._committed.source is not snapshot:
+            self._committed = committed_of(self, snapshot)
+        options = host.storage_options_of(self)
+        reload = partial(latest_committed, self.table_uri, options, self.settings)
+        return current_source(self._committed, reload)
 
     def snapshot_source(self) -> DeltaSource:
         """Return the committed rows of the loaded version."""
@@ -85,6 +104,28 @@ class DeltaTable(deltalake.DeltaTable):
         with reading_log(self.table_uri):
             super().update_incremental()
         self.names_version = False
+
+    def count(self) -> int:
+        """Return deltalake's estimate from statistics or, with row objects, the exact count."""
+        if self.names_version or definition_of(self) is None:
+            return super().count()
+        return Scan(self.source(), ()).count()
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        flush_first(self, self.settings)
+        return super().update(*args, **kwargs)
+
+    def delete(self, *args: Any, **kwargs: Any) -> Any:
+        flush_first(self, self.settings)
+        return super().delete(*args, **kwargs)
+
+    def merge(self, *args: Any, **kwargs: Any) -> Any:
+        flush_first(self, self.settings)
+        return super().merge(*args, **kwargs)
+
+    def restore(self, *args: Any, **kwargs: Any) -> Any:
+        flush_first(self, self.settings)
+        return super().restore(*args, **kwargs)
 
     def scan(
         self, columns: list[str] | None = None, predicate: str | None = None
@@ -111,7 +152,7 @@ class DeltaTable(deltalake.DeltaTable):
             raise InvalidInputError("pass `file_pruning_predicate` or `partitions`, not both")
         source = self.source()
         if pruning := file_pruning_predicate or partitions:
-            source = SourceView(source, excluded=self._ruled_out(pruning))
+            source = self._pruned(source, pruning)
         if filesystem:
             if not isinstance(filesystem, fs.FileSystem):
                 filesystem = fs.PyFileSystem(fs.FSSpecHandler(filesystem))
@@ -183,6 +224,21 @@ class DeltaTable(deltalake.DeltaTable):
             columns = [find_column(columns, (name,)) for name in names]
         row_filter = RowFilter() if text is None else parse_filter(source, text, DATAFUSION)
         return FilteredScan(source, [layout(column) for column in columns], row_filter)
+
+    def _pruned(self, source: Source, predicate: FilePruningPredicateType) -> Source:
+        if not isinstance(source, PendingSource):
+            return SourceView(source, excluded=self._ruled_out(predicate))
+        # Pending rows lie in no file, so the predicate is applied to rows.
+        text = (
+            predicate if isinstance(predicate, str) else _converted(host.tuples_as_sql, predicate)
+        )
+        row_filter = parse_filter(source, text, DATAFUSION)
+        if row_filter.residual:
+            raise InvalidInputError(
+                f"pending rows cannot be pruned by {row_filter.residual.description}; "
+                "give it as a filter"
+            )
+        return replace(source, within=row_filter.predicate)
 
     def _ruled_out(self, predicate: FilePruningPredicateType) -> frozenset[str]:
         paths = _converted(partial(host.files_ruled_out, self), predicate)

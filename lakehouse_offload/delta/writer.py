@@ -133,6 +133,21 @@ class DeltaWriter(TableWriter):
                 return key
         return None
 
+    def row_change_refusal(self) -> str | None:
+        if reason := self.refusal():
+            return reason
+        if rule := self.rule(removes_rows=True):
+            return f"the change would bypass its {rule}"
+        if "delta.setTransactionRetentionDuration" in self.configuration:
+            return "delta.setTransactionRetentionDuration would make it forget its last flush"
+        options = {key.lower().removeprefix("aws_"): v for key, v in self.storage_options.items()}
+        if str(options.get("s3_allow_unsafe_rename")).lower() == "true":
+            return "with AWS_S3_ALLOW_UNSAFE_RENAME, one commit may overwrite another"
+        keys = [find_column(self.source.columns, (n,)) for n in self.source.partition_columns]
+        if any(key.children or key.type in (pa.binary(), pa.null()) for key in keys):
+            return "readers differ on how the values of one of its partition columns are spelt"
+        return "it has only partition columns" if len(keys) == len(self.source.columns) else None
+
     def file_refusal(self, task: FileTask) -> str | None:
         assert isinstance(task, DeltaFileTask)
         if task.has_deletion_vector:

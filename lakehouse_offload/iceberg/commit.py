@@ -75,6 +75,8 @@ def _check_unchanged(base: IcebergSource, now: TableMetadata, change: Change) ->
     if (
         now.format_version != before.format_version
         or (change.changes_rows and now.current_snapshot_id != before.current_snapshot_id)
+        # The rows that are being committed may have had values in a column added meanwhile.
+        or (change.changes_rows and now.current_schema_id != before.current_schema_id)
         or now.properties.get(name) != before.properties.get(name)
     ):
         raise ConflictError(f"another writer changed {base.name} first")

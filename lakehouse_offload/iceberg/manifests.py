@@ -1,7 +1,5 @@
 """A snapshot's manifests and their live entries. Manifests never change, so they are cached."""
 
-import threading
-
 from cachetools import LRUCache
 from pyiceberg.io import FileIO
 from pyiceberg.manifest import (
@@ -22,6 +20,7 @@ from pyiceberg.table.snapshots import Snapshot
 from lakehouse_offload.errors import UnreadableError
 from lakehouse_offload.iceberg.avro import RecordKind, read_records
 from lakehouse_offload.iceberg.files import read_location
+from lakehouse_offload.locks import fork_safe_lock
 
 _CACHE_BYTES = 64 << 20
 
@@ -53,7 +52,7 @@ def _bytes_in_memory(entries: tuple[ManifestEntry, ...]) -> int:
 
 _cache: LRUCache[tuple[object, ...], tuple[ManifestEntry, ...]]
 _cache = LRUCache(_CACHE_BYTES, getsizeof=_bytes_in_memory)
-_cache_lock = threading.Lock()
+_cache_lock = fork_safe_lock()
 
 
 def manifests_of(io: FileIO, snapshot: Snapshot) -> list[ManifestFile]:

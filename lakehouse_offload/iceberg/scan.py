@@ -13,6 +13,7 @@ from pyiceberg.table import BaseScan, DataScan, IncrementalAppendScan
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.iceberg.filter_text import to_expression
 from lakehouse_offload.iceberg.filters import parse_filter
+from lakehouse_offload.iceberg.pickling import WithholdsCredentials
 from lakehouse_offload.iceberg.schema import with_field_ids
 from lakehouse_offload.iceberg.selection import select_columns
 from lakehouse_offload.iceberg.source import AppendedSource, IcebergSource
@@ -33,7 +34,7 @@ _DICTIONARIES = {
 }
 
 
-class _Offloaded(BaseScan):
+class _Offloaded(BaseScan, WithholdsCredentials):
     table: "OffloadedTable"
 
     @abstractmethod

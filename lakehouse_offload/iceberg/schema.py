@@ -1,6 +1,5 @@
 """An Iceberg schema as the scan's columns: field ids, mapped names and initial defaults."""
 
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from uuid import UUID
@@ -14,6 +13,7 @@ from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.types import IcebergType, ListType, MapType, NestedField, StructType
 
 from lakehouse_offload.errors import UnreadableError, UnsupportedError
+from lakehouse_offload.locks import fork_safe_lock
 from lakehouse_offload.scan.columns import (
     FIELD_ID_KEY,
     MAX_SCHEMA_DEPTH,
@@ -59,7 +59,7 @@ class ReadSchema:
 
 # Each value keeps its schema alive, so the `id` in its key cannot be reused.
 _converted: LRUCache[tuple[int, str | None], ReadSchema] = LRUCache(64)
-_converted_lock = threading.Lock()
+_converted_lock = fork_safe_lock()
 
 
 def read_schema(metadata: TableMetadata, schema: Schema) -> ReadSchema:

@@ -16,6 +16,7 @@ from lakehouse_offload.iceberg.deletes import DeleteLoader
 from lakehouse_offload.iceberg.files import open_location
 from lakehouse_offload.iceberg.manifests import live_entries, live_file_count, manifests_of
 from lakehouse_offload.iceberg.partitions import Partitioning
+from lakehouse_offload.iceberg.pickling import WithholdsCredentials
 from lakehouse_offload.iceberg.schema import read_schema
 from lakehouse_offload.iceberg.tasks import FileBounds, IcebergFileTask
 from lakehouse_offload.scan.columns import Column
@@ -27,7 +28,7 @@ from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 
 
-class IcebergSource:
+class IcebergSource(WithholdsCredentials):
     """A snapshot, unaffected by later commits to its table.
 
     With no `snapshot_id` it is the current snapshot under the current schema, and else that

@@ -8,11 +8,13 @@ from pyiceberg.expressions import BooleanExpression
 from pyiceberg.table import ALWAYS_TRUE, Table
 
 from lakehouse_offload.dataset.dataset import SourceDataset
+from lakehouse_offload.extras import require
 from lakehouse_offload.iceberg.config import plain_catalog_settings, with_properties
 from lakehouse_offload.iceberg.filter_text import to_expression
 from lakehouse_offload.iceberg.mixins import mix_into
+from lakehouse_offload.iceberg.pending import source_with_pending
+from lakehouse_offload.iceberg.pickling import WithholdsCredentials
 from lakehouse_offload.iceberg.scan import OffloadedAppendScan, OffloadedScan
-from lakehouse_offload.iceberg.source import IcebergSource
 from lakehouse_offload.iceberg.transaction import AlignedTransaction
 from lakehouse_offload.scan.source import Source
 from lakehouse_offload.settings import Settings
@@ -21,14 +23,14 @@ if TYPE_CHECKING:
     import polars as pl
 
 
-class OffloadedTable(Table):
+class OffloadedTable(Table, WithholdsCredentials):
     """Made by `offload_table` or by a catalog of ours."""
 
     offload_settings: Settings
 
     def source(self) -> Source:
         """Return the table's current rows. Every read that names no snapshot starts here."""
-        return IcebergSource(self, self.offload_settings)
+        return source_with_pending(self, self.offload_settings)
 
     def scan(
         self, row_filter: str | BooleanExpression = ALWAYS_TRUE, *args: Any, **kwargs: Any
@@ -52,10 +54,11 @@ class OffloadedTable(Table):
         return AlignedTransaction(self, self.offload_settings)
 
     def to_polars(self) -> "pl.LazyFrame":
-        """Return a lazy frame whose projections and filters are offloaded."""
-        import polars as pl
+        """Return a lazy frame whose projections, filters and limits are offloaded."""
+        require("polars", extra="polars")
+        from lakehouse_offload.dataset.polars import lazy_frame
 
-        return pl.scan_pyarrow_dataset(SourceDataset(self.source()))
+        return lazy_frame(SourceDataset(self.source()))
 
 
 def offload_table(table: Table, properties: Mapping[str, Any] | None = None) -> OffloadedTable:

@@ -25,9 +25,16 @@ from pyiceberg.manifest import (
     DataFile,
 )
 from pyiceberg.schema import Schema
-from pyiceberg.table import ALWAYS_TRUE, DOWNCAST_NS_TIMESTAMP_TO_US_ON_WRITE, Table, Transaction
+from pyiceberg.table import (
+    ALWAYS_TRUE,
+    DOWNCAST_NS_TIMESTAMP_TO_US_ON_WRITE,
+    Table,
+    Transaction,
+    UpsertResult,
+)
 from pyiceberg.table.refs import MAIN_BRANCH
 from pyiceberg.table.snapshots import Operation
+from pyiceberg.table.update.snapshot import UpdateSnapshot
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.typedef import EMPTY_DICT, Record
 from pyiceberg.utils.config import Config
@@ -38,6 +45,7 @@ from lakehouse_offload.iceberg.filter_text import to_expression
 from lakehouse_offload.iceberg.filters import parse_filter
 from lakehouse_offload.iceberg.metrics import data_file_of
 from lakehouse_offload.iceberg.mixins import mix_into
+from lakehouse_offload.iceberg.pending import flush_first
 from lakehouse_offload.iceberg.producers import SwapFiles, TypedManifests
 from lakehouse_offload.iceberg.source import IcebergSource
 from lakehouse_offload.iceberg.tasks import IcebergFileTask
@@ -53,11 +61,20 @@ Rows: TypeAlias = pa.Table | pa.RecordBatchReader
 
 
 class AlignedTransaction(Transaction):
-    """`upsert` needs no override: it is built on `overwrite` and `append`."""
+    """`upsert` is pyiceberg's own, which is built on `overwrite` and `append`."""
 
     def __init__(self, table: Table, settings: Settings) -> None:
         super().__init__(table)
         self.offload_settings = settings
+        self._has_flushed = False
+
+    def upsert(self, *args: Any, **kwargs: Any) -> UpsertResult:
+        self._flush_once()
+        return super().upsert(*args, **kwargs)
+
+    def update_snapshot(self, *args: Any, **kwargs: Any) -> UpdateSnapshot:
+        self._flush_once()
+        return super().update_snapshot(*args, **kwargs)
 
     def append(
         self,
@@ -158,7 +175,14 @@ class AlignedTransaction(Transaction):
     def _writer(self) -> IcebergWriter:
         return IcebergWriter(table_at(self._table, self.table_metadata), self.offload_settings)
 
+    def _flush_once(self) -> None:
+        """Pending rows would hide this transaction's, so they are committed before it reads."""
+        if not self._has_flushed:
+            flush_first(self._table, self.offload_settings)
+            self._has_flushed = True
+
     def _check_writable(self, branch: str | None) -> None:
+        self._flush_once()
         metadata = self.table_metadata
         if metadata.format_version >= 3:
             raise UnsupportedError("cannot write Iceberg format version 3; write with Spark")

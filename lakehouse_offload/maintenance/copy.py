@@ -53,9 +53,8 @@ def copy_to_pool(table: Any, *, on_file: Callable[[int, int], None] | None = Non
     store = CopyStore(source.settings)
     if store.connection.is_erasure_coded(store.pool):
         raise InvalidInputError(f"offload.pool must be replicated; {store.pool!r} is erasure-coded")
-    locations = list(
-        dict.fromkeys(task.location for task in source.plan(TRUE) if isinstance(task, FileTask))
-    )
+    tasks = (task for task in source.plan(TRUE) if isinstance(task, FileTask))
+    locations = list(dict.fromkeys(task.location for task in tasks if not task.held))
     report = CopyReport(source.name)
     pool = ThreadPoolExecutor(_PARALLEL_FILES)
     try:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from arro3.core import RecordBatchReader
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 
+from lakehouse_offload.delta.pending import flush_first
 from lakehouse_offload.delta.source import DeltaSource
 from lakehouse_offload.delta.table import DeltaTable, offload_table
 from lakehouse_offload.delta.write import WriteOptions, write_new_table, write_to_table
@@ -72,7 +73,9 @@ def write_deltalake(
             if not write_new_table(uri, rows, options, Settings().updated(properties)):
                 deltalake.write_deltalake(uri, rows, **vars(options))
                 _restripe_additions(uri, storage_options, properties, set())
-        elif write_to_table(table, rows, options, table.settings):
+            return
+        flush_first(table, table.settings)
+        if write_to_table(table, rows, options, table.settings):
             table.update_incremental()
         else:
             before = {task.location for task in DeltaSource(table, table.settings).tasks()}

@@ -2,7 +2,7 @@
 
 import posixpath
 import time
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -12,9 +12,10 @@ from typing import Any
 from lakehouse_offload.errors import InvalidInputError, UnreadableError
 from lakehouse_offload.maintenance.formats import latest_writer
 from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE
-from lakehouse_offload.maintenance.runs import RecordedRun, recorded_runs, step_of
 from lakehouse_offload.placement.copies import Claim, CopyStore, copy_key
+from lakehouse_offload.rows.upkeep import Orphan, orphans_beside
 from lakehouse_offload.scan.source import Source
+from lakehouse_offload.writing.runs import RecordedRun, recorded_runs, step_of
 from lakehouse_offload.writing.table import TableWriter
 
 DEFAULT_GRACE = timedelta(days=1)
@@ -23,7 +24,7 @@ DEFAULT_GRACE = timedelta(days=1)
 @dataclass(frozen=True)
 class Leftover:
     kind: str
-    """One of: file, upload, run record, copy."""
+    """One of: file, upload, run record, copy, row objects."""
     location: str
     size_bytes: int
 
@@ -43,8 +44,9 @@ Removal = tuple[Leftover, Callable[[], object]]
 def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) -> GcReport:
     """List the table's leftovers that are older than `grace`, and with `delete` remove them.
 
-    Leftovers are the files and open uploads of restripes that stopped before committing them, and
-    copies that no retained snapshot needs. A file that was ever committed is not one.
+    Leftovers are the files and open uploads of restripes that stopped before committing them,
+    copies that no retained snapshot needs, and the row objects of tables that were dropped from
+    the same catalog or folder. A file that was ever committed is not one.
     """
     if not isinstance(grace, timedelta) or grace < timedelta():
         raise InvalidInputError(f"grace is {grace!r}; give a timedelta of zero or more")
@@ -57,6 +59,7 @@ def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) ->
     claims = copies.claims(earlier.source.root) if copies else []
     claims = [claim for claim in claims if claim.claimed_at <= cutoff]
     report = GcReport(earlier.source.name, delete, runs_spared=len(runs) - len(stopped))
+    report.leftovers += dropped_rows(orphans_beside(table, cutoff), delete)
     if not stopped and not claims:
         return report
     # Loaded after those runs stopped and those copies began, it shows all that they can need.
@@ -70,6 +73,16 @@ def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) ->
             remove()
         report.leftovers.append(leftover)
     return report
+
+
+def dropped_rows(orphans: Iterable[Orphan], delete: bool) -> list[Leftover]:
+    leftovers = []
+    for orphan in orphans:
+        if delete:
+            orphan.remove()
+        where = f"{orphan.table_name} ({orphan.objects.definition.generation})"
+        leftovers.append(Leftover("row objects", where, orphan.size_bytes))
+    return leftovers
 
 
 def _unneeded_copies(

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lakehouse_offload.errors import NotOffloadableError
-from lakehouse_offload.maintenance.runs import step_of
 from lakehouse_offload.placement.extent import spans_objects
 from lakehouse_offload.placement.locator import placement_of
 from lakehouse_offload.scan.columns import Path
@@ -19,6 +18,7 @@ from lakehouse_offload.scan.source import FileTask
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 from lakehouse_offload.writing.partitions import Partition
+from lakehouse_offload.writing.runs import step_of
 from lakehouse_offload.writing.sort import SortKey
 from lakehouse_offload.writing.table import TableWriter
 

@@ -20,8 +20,8 @@ from lakehouse_offload.maintenance.arguments import ColumnNames, SortOrder, bloo
 from lakehouse_offload.maintenance.formats import latest_writer, refresh, selected_tasks
 from lakehouse_offload.maintenance.plan import Goal, Plan, plan_restripe, small_file_bytes
 from lakehouse_offload.maintenance.rewrite import Rewrite, Rewritten
-from lakehouse_offload.maintenance.runs import Run
 from lakehouse_offload.placement.extent import COPY_REMEDY
+from lakehouse_offload.writing.runs import Run
 
 Progress = Callable[[int, int], None]
 """Called from any thread with the rows done so far, and the rows to do in all."""

@@ -12,6 +12,7 @@ from lakehouse_offload.errors import NotOffloadableError, NotOnCephError, Unread
 from lakehouse_offload.maintenance.formats import latest_writer, selected_tasks
 from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE, small_file_bytes
 from lakehouse_offload.placement.extent import COPY_REMEDY, RESTRIPE_REMEDY
+from lakehouse_offload.rows.upkeep import RowsStatus, rows_status
 from lakehouse_offload.scan.footer import open_parquet_file
 from lakehouse_offload.scan.routing import route_of
 from lakehouse_offload.scan.source import FileTask
@@ -53,13 +54,15 @@ class TableStatus:
     """The largest first."""
     advice: str | None = None
     """The step that would help most, if any would."""
+    rows: RowsStatus | None = None
+    """The table's row objects and what is pending in them, if it has any."""
 
 
 def status(table: Any) -> TableStatus:
     """Examine every file of an Iceberg or Delta table. Only footers are read."""
     writer = latest_writer(table)
     tasks = selected_tasks(writer)
-    found = TableStatus(writer.source.name, files=len(tasks))
+    found = TableStatus(writer.source.name, files=len(tasks), rows=rows_status(table))
     refused = writer.refusal() is not None
     obstacles: dict[tuple[str, str], Obstacle] = {}
     small: Counter[object] = Counter()

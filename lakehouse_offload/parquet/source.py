@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -17,6 +19,7 @@ from lakehouse_offload.scan.source import FileTask
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import StoredFile, open_file
+from lakehouse_offload.storage.withheld import Withheld
 
 
 class _NoSuchPath(InvalidInputError, FileNotFoundError):
@@ -46,6 +49,12 @@ class ParquetSource:
         self.columns = columns_by_name(map(_decoded, self.schema))
         sizes = {info.path: info.size for info in listed}
         self._tasks = [self._task(file, sizes.get(file.path, 0)) for file in found.get_fragments()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self._scheme:
+            return vars(self)
+        elsewhere = partial(_own_filesystem, self.address, self.root)
+        return {**vars(self), "_filesystem": Withheld(self._filesystem, elsewhere)}
 
     def plan(self, predicate: Predicate) -> list[FileTask]:
         return list(self._tasks)
@@ -82,6 +91,10 @@ def _resolve(path: str, properties: Mapping[str, str]) -> tuple[fs.FileSystem, s
     if scheme.lower() in ("s3", "s3a", "s3n"):
         return _s3_filesystem(properties, rest.partition("/")[0]), "s3://", rest.rstrip("/")
     raise UnsupportedError(f"cannot open {path}: use a local path, file:// or s3://")
+
+
+def _own_filesystem(address: StoreAddress, root: str) -> fs.FileSystem:
+    return _resolve(root, address.properties())[0]
 
 
 def _s3_filesystem(properties: Mapping[str, str], bucket: str) -> fs.FileSystem:

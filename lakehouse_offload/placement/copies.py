@@ -18,6 +18,7 @@ from typing import Any
 
 from lakehouse_offload.ceph.connection import CephError, connect
 from lakehouse_offload.ceph.objects import ObjectName
+from lakehouse_offload.ceph.omap import change_omap, read_omap
 from lakehouse_offload.errors import InvalidInputError, NotOffloadableError
 from lakehouse_offload.placement.extent import COPY_REMEDY, Extent, ListedExtents
 from lakehouse_offload.settings import Settings
@@ -26,7 +27,6 @@ from lakehouse_offload.storage.files import StoredFile
 FORMAT_VERSION = 1
 NAMESPACE = "lakehouse-offload.copies"
 _MAX_INDEX_BYTES = 64 << 20
-_OMAP_PAGE = 512
 
 
 @dataclass(frozen=True)
@@ -122,33 +122,10 @@ class CopyStore:
         return self.connection.ioctx(self.pool, NAMESPACE)
 
     def _change_omap(self, name: str, key: str, value: str | None) -> None:
-        with self._objects() as objects:
-            operation = objects.create_write_op()
-            try:
-                if value is None:
-                    objects.remove_omap_keys(operation, (key,))
-                else:
-                    objects.set_omap(operation, (key,), (value.encode(),))
-                objects.operate_write_op(operation, name)
-            finally:
-                operation.release()
+        change_omap(self.connection, ObjectName(self.pool, NAMESPACE, name), key, value)
 
     def _omap(self, name: str) -> dict[str, bytes]:
-        entries: dict[str, bytes] = {}
-        with _unless_missing(), self._objects() as objects:
-            while True:
-                operation = objects.create_read_op()
-                try:
-                    page, _ = objects.get_omap_vals(
-                        operation, next(reversed(entries), ""), "", _OMAP_PAGE
-                    )
-                    objects.operate_read_op(operation, name)
-                    if not (found := dict(page)):
-                        break
-                    entries.update(found)
-                finally:
-                    operation.release()
-        return entries
+        return read_omap(self.connection, ObjectName(self.pool, NAMESPACE, name))
 
 
 @contextmanager

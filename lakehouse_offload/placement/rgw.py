@@ -1,6 +1,5 @@
 """Where Ceph's S3 gateway keeps the bytes of an S3 object, read from its records in RADOS."""
 
-import threading
 import time
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from cachetools import TLRUCache, TTLCache
 from lakehouse_offload.ceph.connection import Connection
 from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.errors import NotOffloadableError, NotOnCephError
+from lakehouse_offload.locks import fork_safe_lock
 from lakehouse_offload.placement.extent import COPY_REMEDY, Placement, erasure_coded
 from lakehouse_offload.placement.rgw_buckets import PlacedBucket, find_buckets, unless_missing
 from lakehouse_offload.placement.rgw_encoding import Decoder, Pool, malformed, read_object
@@ -19,7 +19,7 @@ from lakehouse_offload.storage.s3_access import split_s3
 _DEFAULT_STRIPE_BYTES = 4 << 20
 _SEARCH_PAUSE_FACTOR = 50
 
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 # The same bytes uploaded again keep their ETag but move, so placements also expire.
 _placements: TTLCache[tuple[str, str, str], ManifestPlacement] = TTLCache(
     maxsize=50_000, ttl=60, getsizeof=lambda placement: 1 + len(placement.manifest.rules)

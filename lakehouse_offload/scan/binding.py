@@ -83,7 +83,7 @@ class Binding:
 
 
 def in_file_layout(columns: Sequence[Column], written: Sequence[pa.Field]) -> list[Column]:
-    """Return the columns with 32-bit offsets wherever the file's writer did not have 64-bit ones."""
+    """Return the columns with 32-bit offsets wherever the file's writer had them."""
     siblings = Siblings(written)
     matches = (siblings.find(column) for column in columns)
     return [

@@ -25,7 +25,7 @@ from lakehouse_offload.scan.profiling import Profile, Recorder
 from lakehouse_offload.scan.reducing import files_to_read, row_groups_to_read
 from lakehouse_offload.scan.reduction import Reduction
 from lakehouse_offload.scan.row_groups import RowGroupRunner
-from lakehouse_offload.scan.source import Source
+from lakehouse_offload.scan.source import Source, pinned
 
 # What a streaming scan holds ahead of its consumer, in all and for one row group.
 _STREAM_BYTES = 80 << 20
@@ -158,7 +158,9 @@ class _Run:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _files(self) -> Iterator[LiveFile]:
-        files = live_files(self._scan.source, self._scan.predicate, self._recorder)
+        names = [column.name for column in self._scan.output]
+        source = pinned(self._scan.source, self._scan.predicate, names)
+        files = live_files(source, self._scan.predicate, self._recorder)
         reduction = self._scan.reduction
         return files_to_read(reduction, files, self._recorder) if reduction else files
 
@@ -167,7 +169,7 @@ class _Run:
             pool, self._open, files, max_items=self._threads, slow_start=self._may_stop_early
         )
         for file in opened:
-            groups: Iterable[RowGroup] = file.route.parquet.row_groups
+            groups: Iterable[RowGroup] = file.row_groups
             if reduction := self._scan.reduction:
                 groups = row_groups_to_read(reduction, file.plan, self._recorder)
             for group in groups:
@@ -177,6 +179,8 @@ class _Run:
                     self._recorder.add(row_groups_pruned=1)
 
     def _open(self, live: LiveFile) -> OpenFile:
+        if live.task.held:
+            return OpenFile(live, live.task.held, self._binder, self._settings)
         stored = self._scan.source.open(live.task.location)
         file = OpenFile(live, stored, self._binder, self._settings)
         self._recorder.add(files_scanned=1, bytes_received=stored.bytes_read)

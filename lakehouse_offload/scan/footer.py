@@ -1,8 +1,6 @@
 """Parquet footers, read with the caller's own rights and cached while a file stays the same."""
 
 import math
-import os
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ from cachetools import LRUCache
 
 from lakehouse_offload import _native
 from lakehouse_offload.errors import OutOfRangeError, UnreadableError, UnsupportedError
+from lakehouse_offload.locks import fork_safe_lock
 from lakehouse_offload.scan.predicate import Value
 from lakehouse_offload.scan.statistics import Bounds
 from lakehouse_offload.scan.values import is_bytes, storage_type, to_values
@@ -73,10 +72,7 @@ class ParquetFile:
 _cache: LRUCache[tuple[str, int, str], ParquetFile] = LRUCache(
     _CACHE_BYTES, getsizeof=lambda file: min(2 * file.native.memory_bytes + 2048, _CACHE_BYTES)
 )
-_lock = threading.Lock()
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = fork_safe_lock()
 
 
 def open_parquet_file(file: StoredFile) -> ParquetFile:

@@ -1,11 +1,13 @@
 """A file of a running scan: its row groups' tasks, and how to run one in the client."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
+from pyroaring import BitMap64
 
 from lakehouse_offload.errors import NotOffloadableError
-from lakehouse_offload.scan.footer import RowGroup, decoding, open_parquet_file
+from lakehouse_offload.scan.footer import ParquetFile, RowGroup, decoding, open_parquet_file
 from lakehouse_offload.scan.indexes import Read, narrowed
 from lakehouse_offload.scan.planning import Binder, FilePlan, LiveFile, RowGroupTask
 from lakehouse_offload.scan.routing import Route, route_of
@@ -19,12 +21,19 @@ class OpenFile:
         self, file: LiveFile, stored: StoredFile, binder: Binder, settings: Settings
     ) -> None:
         self.stored = stored
-        if settings.mode == "never":
+        self.is_held = file.task.held is not None
+        if settings.mode == "never" or self.is_held:
             never = NotOffloadableError("offload.mode is never")
             self.route = Route(open_parquet_file(stored), never)
         else:
             self.route = route_of(stored, settings, binder.reads_nanoseconds)
         deletes = file.task.load_deletes() if file.task.load_deletes else Deletes()
+        self.row_groups = self.route.parquet.row_groups
+        if file.task.share != (0, 1):
+            # Cut by the file's own groups: other processes may or may not find a copy of it.
+            rows = _rows_of_share(open_parquet_file(stored), *file.task.share)
+            self.row_groups = [group for group in self.row_groups if _overlaps(group, rows)]
+            deletes = _without_overhang(deletes, self.row_groups, rows)
         self.plan = self._original = FilePlan(file, deletes, self.route.parquet, binder)
         if self.route.is_copy:
             self._original = FilePlan(file, deletes, open_parquet_file(stored), binder)
@@ -57,5 +66,25 @@ class OpenFile:
         if not self.route.is_copy:
             return [task]
         groups = self._original.parquet.row_groups
-        overlapping = (g for g in groups if g.first_row < end and start < g.first_row + g.row_count)
+        overlapping = (group for group in groups if _overlaps(group, range(start, end)))
         return [part for group in overlapping if (part := self._original.row_group_task(group))]
+
+
+def _rows_of_share(parquet: ParquetFile, number: int, count: int) -> range:
+    starts = [*(group.first_row for group in parquet.row_groups), parquet.row_count]
+    groups = len(parquet.row_groups)
+    return range(starts[groups * number // count], starts[groups * (number + 1) // count])
+
+
+def _overlaps(group: RowGroup, rows: range) -> bool:
+    return max(group.first_row, rows.start) < min(group.first_row + group.row_count, rows.stop)
+
+
+def _without_overhang(deletes: Deletes, groups: Sequence[RowGroup], rows: range) -> Deletes:
+    """Leave out the rows that a copy's first and last groups hold for other shares."""
+    if not groups:
+        return deletes
+    positions = BitMap64(deletes.positions or ())
+    positions.add_range(groups[0].first_row, rows.start)
+    positions.add_range(rows.stop, groups[-1].first_row + groups[-1].row_count)
+    return replace(deletes, positions=positions)

@@ -178,7 +178,7 @@ class FilePlan:
         return RowGroupTask(group, kernel, live_rows, selectivity, terms, reduction is not None)
 
     def stored_leaf(self, path: Path) -> tuple[int, pa.DataType] | None:
-        """Return the leaf and type of a tested path, if the file has its values as they are read."""
+        """Return the leaf and type of a tested path, if its values are read unconverted."""
         leaf = self._binding.unconverted_leaves.get(path)
         return None if leaf is None else (leaf, self._binding.types[path])
 

@@ -23,8 +23,9 @@ _REPLY_COSTS: dict[Way, float] = {"Plain": 0.8e-9, "Lz4": 2.2e-9, "Zstd": 5.0e-9
 _LZ4_TO_DECODED = 0.45
 _LZ4_TO_STORED = 2.5
 _ZSTD_TO_LZ4 = 0.65
-# A reply under this share of the chunks wins on any link.
+# A reply under this share of the chunks wins on any link, and one over that share on none.
 _CLEAR_WIN = 0.3
+_WORTHWHILE = 0.8
 _TOO_SMALL_TO_COMPRESS = 1024
 
 
@@ -57,11 +58,8 @@ class Policy:
             ways: list[Way] = ["Plain" if self._is_tiny(task) else "Lz4"]
         else:
             sizes["Chunks"], costs["Chunks"] = stored, 0.0
-            ways = (
-                list(_REPLY_COSTS)
-                if must_offload
-                else ["Chunks", *(way for way in _REPLY_COSTS if sizes[way] < stored)]
-            )
+            worthwhile = (way for way in _REPLY_COSTS if sizes[way] < _WORTHWHILE * stored)
+            ways = list(_REPLY_COSTS) if must_offload else ["Chunks", *worthwhile]
         cpu = {
             way: stored * _DECODE_COST + costs[way] + sizes[way] * _TRANSFER_COST for way in ways
         }

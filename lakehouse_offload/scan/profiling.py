@@ -1,12 +1,13 @@
 """What scans did, and why."""
 
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
+
+from lakehouse_offload.locks import fork_safe_lock
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,9 @@ class Profile:
     """In the files that were opened; those of pruned files are not known."""
     row_groups_offloaded: int = 0
     row_groups_local: int = 0
+    row_objects_offloaded: int = 0
+    """Row objects whose pending rows were filtered in their OSD."""
+    row_objects_local: int = 0
     bytes_received: int = 0
     """Replies, column chunks and footers. Manifests and logs are not counted."""
     rows: int = 0
@@ -51,7 +55,7 @@ class Profile:
 
 
 _open_profiles: list[Profile] = []
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 @contextmanager

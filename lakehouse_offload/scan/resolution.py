@@ -100,7 +100,8 @@ class Resolver:
         name, found = stored.field.name, stored.field.type
         if not _can_read_as(found, target):
             raise UnreadableError(
-                f"{self._location} holds {'.'.join(path)!r} as {found}, which cannot be read as {target}"
+                f"{self._location} holds {'.'.join(path)!r} as {found}, "
+                f"which cannot be read as {target}"
             )
         if not pa.types.is_nested(found):
             self.leaves[path] = stored.first_leaf

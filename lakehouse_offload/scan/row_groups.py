@@ -55,6 +55,11 @@ class RowGroupRunner:
         self._may_read_objects = True
 
     def batches(self, file: OpenFile, whole: RowGroupTask) -> Iterator[pa.RecordBatch]:
+        if file.is_held:
+            for batch in file.scan_here(whole, 0, self._limit, file.stored.read):
+                self._recorder.add(rows=batch.num_rows)
+                yield batch
+            return
         started = time.perf_counter()
         if not (task := self._narrowed(file, whole)):
             return
@@ -71,7 +76,7 @@ class RowGroupRunner:
 
     def predict(self, file: OpenFile, whole: RowGroupTask) -> None:
         """Record the decision for a row group without reading it."""
-        if task := self._narrowed(file, whole):
+        if not file.is_held and (task := self._narrowed(file, whole)):
             progress = _Progress()
             try:
                 file.route.locate(task.group)

@@ -67,6 +67,19 @@ class StreamFile(StoredFile):
         return data
 
 
+class MemoryFile(StoredFile):
+    """A file that no store holds."""
+
+    def __init__(self, location: str, content: bytes) -> None:
+        self.location = location
+        self.size = len(content)
+        self.version = None
+        self._content = content
+
+    def _read(self, offset: int, length: int) -> bytes:
+        return self._content[offset : offset + length]
+
+
 def open_file(location: str, filesystem: fs.FileSystem, path: str) -> StoredFile:
     """Open `path` on `filesystem`; `location` is the name that the table gives the file."""
     if isinstance(filesystem, fs.LocalFileSystem):

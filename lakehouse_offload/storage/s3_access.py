@@ -8,6 +8,13 @@ from typing import Any
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 
 _S3_LOCATION = re.compile(r"s3[an]?://([^/]+)/?(.*)", re.IGNORECASE | re.DOTALL)
+_STORAGE_OPTIONS = {
+    "s3.endpoint": "AWS_ENDPOINT_URL",
+    "s3.region": "AWS_REGION",
+    "s3.access-key-id": "AWS_ACCESS_KEY_ID",
+    "s3.secret-access-key": "AWS_SECRET_ACCESS_KEY",
+    "s3.session-token": "AWS_SESSION_TOKEN",
+}
 
 
 def is_s3(location: str) -> bool:
@@ -84,6 +91,19 @@ class S3Access:
             allow_invalid_certificates=_is_true(_first(options, "allow_invalid_certificates")),
             upload_options={name: text for name, text in encryption.items() if text},
         )
+
+
+def delta_options(properties: Mapping[str, Any]) -> dict[str, str]:
+    """Return deltalake's options: `s3.*` keys translated, and `AWS_*` keys as they are."""
+    options = {
+        option: properties[key] for key, option in _STORAGE_OPTIONS.items() if properties.get(key)
+    }
+    if endpoint := options.get("AWS_ENDPOINT_URL"):
+        options.setdefault("AWS_REGION", "us-east-1")
+        options["AWS_ALLOW_HTTP"] = str(endpoint.startswith("http://")).lower()
+    return options | {
+        key.upper(): value for key, value in properties.items() if key.upper().startswith("AWS_")
+    }
 
 
 def _first(options: Mapping[str, Any], *names: str) -> str | None:

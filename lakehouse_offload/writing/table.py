@@ -83,6 +83,10 @@ class TableWriter(ABC):
     def refusal(self) -> str | None:
         """Say why no file of this table can be rewritten safely, if that is so."""
 
+    def row_change_refusal(self) -> str | None:
+        """Say why a commit that replaces any rows with any others would not be safe, if so."""
+        return self.refusal()
+
     @abstractmethod
     def file_refusal(self, task: FileTask) -> str | None:
         """Say why this file cannot be, in words that do not name it."""

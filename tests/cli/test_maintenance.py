@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from lakehouse_offload.cli.main import cli
-from lakehouse_offload.maintenance.runs import Run
+from lakehouse_offload.writing.runs import Run
 from tests.lakes import LAKES, IcebergLake, is_aligned, numbered
 
 

@@ -1,5 +1,6 @@
 """One local Spark session with the Iceberg and Delta runtimes."""
 
+import os
 import subprocess
 import sys
 
@@ -45,13 +46,14 @@ def spark_warehouse(tmp_path_factory):
 def spark(spark_jars, spark_warehouse, tmp_path_factory):
     from pyspark.sql import SparkSession
 
+    # Only spark-submit reads spark.pyspark.python.
+    os.environ["PYSPARK_PYTHON"] = sys.executable
     options = {
         "spark.master": "local[2]",
         "spark.driver.host": "127.0.0.1",
         "spark.driver.bindAddress": "127.0.0.1",
         "spark.driver.extraClassPath": ":".join(spark_jars),
         "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
-        "spark.pyspark.python": sys.executable,
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.sql.shuffle.partitions": "1",

@@ -23,7 +23,7 @@ NO_GRACE = timedelta()
 KILLED_RESTRIPE = """
 import json, os, signal, sys
 import lakehouse_offload as lo
-from lakehouse_offload.maintenance.runs import Run
+from lakehouse_offload.writing.runs import Run
 
 name, properties, options, fatal_rows = json.loads(sys.argv[1])
 if "uri" in properties:

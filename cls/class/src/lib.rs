@@ -4,6 +4,7 @@
 mod config;
 mod osd;
 mod pool;
+mod rows;
 mod worker;
 
 use std::ffi::{c_int, c_void};
@@ -18,6 +19,20 @@ use crate::worker::Failure;
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn offload_scan(call: *mut c_void, input: *const u8, length: usize) -> c_int {
     unsafe { osd::run_method(call, input, length, scan) }
+}
+
+/// # Safety
+/// As for [`offload_scan`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn offload_write_rows(call: *mut c_void, input: *const u8, length: usize) -> c_int {
+    unsafe { osd::run_method(call, input, length, rows::write) }
+}
+
+/// # Safety
+/// As for [`offload_scan`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn offload_find_row(call: *mut c_void, input: *const u8, length: usize) -> c_int {
+    unsafe { osd::run_method(call, input, length, rows::lookup) }
 }
 
 fn scan(call: &Call, request: &[u8]) -> Result<(), Errno> {

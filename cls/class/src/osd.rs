@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 unsafe extern "C" {
     fn offload_read(call: *mut c_void, offset: c_int, length: c_int, destination: *mut u8)
     -> c_int;
+    fn offload_write(call: *mut c_void, offset: c_int, length: c_int, data: *const u8) -> c_int;
+    fn offload_remove(call: *mut c_void) -> c_int;
     fn offload_output(call: *mut c_void, data: *const u8, length: usize) -> c_int;
     fn offload_log(message: *const c_char);
     safe fn offload_class_path() -> *const c_char;
@@ -49,6 +51,18 @@ impl Call {
         let (offset, length) = (to_int(offset)?, to_int(destination.len())?);
         // SAFETY: the shim writes at most `length` bytes.
         checked(unsafe { offload_read(self.0, offset, length, destination.as_mut_ptr()) })
+    }
+
+    /// Takes effect only if the method succeeds.
+    pub fn write(&self, offset: u32, data: &[u8]) -> Result<(), Errno> {
+        let (offset, length) = (to_int(offset)?, to_int(data.len())?);
+        // SAFETY: the shim only copies the slice.
+        checked(unsafe { offload_write(self.0, offset, length, data.as_ptr()) }).map(drop)
+    }
+
+    pub fn remove(&self) -> Result<(), Errno> {
+        // SAFETY: the call is the shim's own.
+        checked(unsafe { offload_remove(self.0) }).map(drop)
     }
 
     /// Append to the method's output.

@@ -3,19 +3,19 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, BooleanArray};
 use arrow_buffer::BooleanBuffer;
 use arrow_ipc::convert::try_schema_from_ipc_buffer;
 use arrow_schema::{DataType, Schema};
-use arrow_select::filter::filter;
+use arrow_select::{concat::concat, filter::filter};
 use offload_protocol::{Column, Request, Source, SourceKind};
-use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 use parquet::file::metadata::ParquetMetaDataReader;
 use parquet::schema::types::SchemaDescPtr;
 
 use crate::chunks::{ChunkKey, Chunks, Input};
 use crate::conform::{Conformer, children_of, unwrap_struct};
-use crate::decode::{self, Leaf};
+use crate::decode::{Decoder, Leaf};
 use crate::footer::leaves_of;
 use crate::ipc::read_batch;
 use crate::{Error, Result};
@@ -59,8 +59,11 @@ impl Columns {
         self.kept.contains_key(&column)
     }
 
-    pub fn keep(&mut self, column: u32, array: ArrayRef) {
-        self.kept.insert(column, array);
+    /// Hold a column's values at the selected rows, given in pieces as its stream gave them.
+    pub fn keep(&mut self, column: u32, pieces: &[ArrayRef]) -> Result<()> {
+        let whole = concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
+        self.kept.insert(column, whole);
+        Ok(())
     }
 
     /// Follow a narrowing of the selection; `survivors` is over the rows selected before it.
@@ -71,10 +74,12 @@ impl Columns {
         Ok(())
     }
 
-    /// Open `columns` over the selected rows, in batches of at most `max_rows`.
+    /// Open `columns` over the selected rows, in batches of at most `max_rows`. Those among
+    /// `coded` may come as dictionary arrays.
     pub fn open(
         &mut self,
         columns: &[u32],
+        coded: &[u32],
         selection: &BooleanBuffer,
         max_rows: usize,
         input: &mut dyn Input,
@@ -87,7 +92,9 @@ impl Columns {
             row_bytes += self.chunks.describe(key)?.decoded_bytes / self.row_count;
         }
         let batch_rows = ((BATCH_BYTES / row_bytes) as usize).clamp(1, max_rows);
-        let streams = columns.iter().map(|&column| self.stream(column, selection, batch_rows));
+        let streams = columns
+            .iter()
+            .map(|&column| self.stream(column, selection, batch_rows, coded.contains(&column)));
         Ok(Batches {
             streams: streams.collect::<Result<_>>()?,
             batch_rows,
@@ -100,7 +107,13 @@ impl Columns {
         leaves_of(plan).into_iter().map(|leaf| (plan.root, leaf)).collect()
     }
 
-    fn stream(&self, column: u32, selection: &BooleanBuffer, batch_rows: usize) -> Result<Stream> {
+    fn stream(
+        &self,
+        column: u32,
+        selection: &BooleanBuffer,
+        batch_rows: usize,
+        takes_codes: bool,
+    ) -> Result<Stream> {
         if let Some(array) = self.kept.get(&column) {
             return Ok(Stream::Kept(array.clone()));
         }
@@ -115,7 +128,7 @@ impl Columns {
             let leaves =
                 self.chunk_keys(column).into_iter().map(leaf).collect::<Result<Vec<_>>>()?;
             let field = self.file_schema.root_schema().get_fields()[plan.root as usize].clone();
-            reader = Some(decode::open(field, &leaves, selection, batch_rows)?);
+            reader = Some(Decoder::open(field, &leaves, selection, batch_rows, takes_codes)?);
         }
         Ok(Stream::Decoded {
             reader,
@@ -136,12 +149,7 @@ fn target_of<'a>(leaf: u32, source: &Source, target: &'a DataType) -> Option<&'a
 
 enum Stream {
     Kept(ArrayRef),
-    Decoded {
-        reader: Option<ParquetRecordBatchReader>,
-        plan: Column,
-        target: DataType,
-        conformer: Arc<Conformer>,
-    },
+    Decoded { reader: Option<Decoder>, plan: Column, target: DataType, conformer: Arc<Conformer> },
 }
 
 impl Stream {
@@ -153,14 +161,10 @@ impl Stream {
                 Ok(array)
             }
             Self::Decoded { reader, plan, target, conformer } => {
-                let batch = reader.as_mut().and_then(Iterator::next).transpose()?;
-                if reader.is_some() && batch.as_ref().is_none_or(|batch| batch.num_rows() != rows) {
-                    return Err(Error::invalid(
-                        "a column chunk holds another number of rows than its row group",
-                    ));
-                }
-                let stored = batch.as_ref().map(|batch| batch.column(0));
-                let array = conformer.conform(&plan.source, stored, target, rows)?;
+                let array = match reader.as_mut().map(|reader| reader.read(rows)).transpose()? {
+                    Some(coded) if coded.as_any_dictionary_opt().is_some() => coded,
+                    stored => conformer.conform(&plan.source, stored.as_ref(), target, rows)?,
+                };
                 (0..plan.depth).try_fold(array, |array, _| unwrap_struct(&array))
             }
         }

@@ -112,6 +112,14 @@ pub fn unwrap_struct(array: &ArrayRef) -> Result<ArrayRef> {
     Ok(make_array(field.to_data().into_builder().nulls(nulls).build()?))
 }
 
+/// The values that a dictionary array stands for; any other array as it is.
+pub fn without_codes(array: ArrayRef) -> Result<ArrayRef> {
+    match array.as_any_dictionary_opt() {
+        Some(coded) => Ok(take(coded.values(), coded.keys(), None)?),
+        None => Ok(array),
+    }
+}
+
 /// Cast, failing where a value does not fit. A time zone is a label: it never moves an instant.
 pub fn promote(array: &ArrayRef, target: &DataType) -> Result<ArrayRef> {
     let strict = CastOptions { safe: false, ..Default::default() };

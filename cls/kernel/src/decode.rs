@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow_array::{Array, ArrayRef};
 use arrow_buffer::BooleanBuffer;
 use arrow_schema::{DataType, FieldRef, Fields, TimeUnit};
 use bytes::Bytes;
@@ -13,11 +14,13 @@ use parquet::column::page::{PageIterator, PageReader};
 use parquet::errors::Result as ParquetResult;
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMetaData};
 use parquet::file::serialized_reader::SerializedPageReader;
-use parquet::schema::types::{SchemaDescriptor, TypePtr};
+use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor, TypePtr};
 
-use crate::Result;
 use crate::footer::{empty_metadata, parquet_codec, schema_of};
-use crate::thin::{ThinPages, can_thin};
+use crate::picks::{Picker, can_pick};
+use crate::strings::{StringReader, can_build};
+use crate::thin::ThinPages;
+use crate::{Error, Result};
 
 /// A leaf to decode: its chunk, and the type that its values will end up as, if they are used.
 pub struct Leaf<'a> {
@@ -26,35 +29,72 @@ pub struct Leaf<'a> {
     pub target: Option<&'a DataType>,
 }
 
-/// A reader whose batches have `batch_rows` rows, but for the last, and one column.
-pub fn open(
-    field: TypePtr,
-    leaves: &[Leaf],
-    selection: &BooleanBuffer,
-    batch_rows: usize,
-) -> Result<ParquetRecordBatchReader> {
-    let schema = schema_of(vec![field])?;
-    let mask = ProjectionMask::leaves(&schema, leaves.iter().map(|leaf| leaf.chunk.leaf as usize));
-    let levels = parquet_to_arrow_field_levels(&schema, mask, Some(&hints(&schema, leaves)?))?;
-    let thinnable = |leaf: &Leaf| {
-        leaf.chunk.plain_or_dictionary && can_thin(&schema.column(leaf.chunk.leaf as usize))
-    };
-    let selected = selection.count_set_bits();
-    let thin = selected < selection.len() && leaves.iter().all(thinnable);
-    let skips = match thin {
-        true => None,
-        false if selected == selection.len() => {
-            Some(RowSelection::from_consecutive_ranges(std::iter::once(0..selected), selected))
+pub enum Decoder {
+    Strings(StringReader),
+    Any(ParquetRecordBatchReader),
+}
+
+impl Decoder {
+    /// With `takes_codes`, strings may come as dictionary arrays.
+    pub fn open(
+        field: TypePtr,
+        leaves: &[Leaf],
+        selection: &BooleanBuffer,
+        batch_rows: usize,
+        takes_codes: bool,
+    ) -> Result<Self> {
+        let is_primitive = field.is_primitive();
+        let schema = schema_of(vec![field])?;
+        let column_of = |leaf: &Leaf| schema.column(leaf.chunk.leaf as usize);
+        let pickable =
+            leaves.iter().all(|leaf| leaf.chunk.plain_or_dictionary && can_pick(&column_of(leaf)));
+        if let [leaf @ Leaf { target: Some(target), .. }] = leaves
+            && is_primitive
+            && pickable
+            && can_build(target)
+            && column_of(leaf).physical_type() == Type::BYTE_ARRAY
+        {
+            let column = column_of(leaf);
+            let picker =
+                Picker::new(leaf.pages(&column, selection.len())?, &column, selection.clone());
+            return Ok(Self::Strings(StringReader::new(picker, (*target).clone(), takes_codes)));
         }
-        false => Some(RowSelection::from_boolean_buffer(selection.clone())),
-    };
-    let pages = Pages { metadata: empty_metadata(schema), leaves, selection, thin };
-    Ok(ParquetRecordBatchReader::try_new_with_row_groups(
-        &levels,
-        &pages,
-        batch_rows.min(selected),
-        skips,
-    )?)
+        let mask =
+            ProjectionMask::leaves(&schema, leaves.iter().map(|leaf| leaf.chunk.leaf as usize));
+        let levels = parquet_to_arrow_field_levels(&schema, mask, Some(&hints(&schema, leaves)?))?;
+        let selected = selection.count_set_bits();
+        let thin = pickable && selected < selection.len();
+        let runs = selection.set_slices().map(|(start, end)| start..end);
+        let skips = (!thin).then(|| RowSelection::from_consecutive_ranges(runs, selection.len()));
+        let pages = Pages { metadata: empty_metadata(schema), leaves, selection, thin };
+        let reader = ParquetRecordBatchReader::try_new_with_row_groups(
+            &levels,
+            &pages,
+            batch_rows.min(selected),
+            skips,
+        )?;
+        Ok(Self::Any(reader))
+    }
+
+    /// The next values: `batch_rows` of them, or all that are left.
+    pub fn read(&mut self, rows: usize) -> Result<ArrayRef> {
+        let array = match self {
+            Self::Strings(reader) => Some(reader.read(rows)?),
+            Self::Any(reader) => reader.next().transpose()?.map(|batch| batch.column(0).clone()),
+        };
+        let complete = array.filter(|array| array.len() == rows);
+        complete.ok_or_else(|| Error::invalid("a column chunk holds fewer rows than its row group"))
+    }
+}
+
+impl Leaf<'_> {
+    fn pages(&self, column: &ColumnDescPtr, rows: usize) -> ParquetResult<Box<dyn PageReader>> {
+        let chunk = ColumnChunkMetaData::builder(column.clone())
+            .set_compression_codec(parquet_codec(self.chunk.codec))
+            .set_total_compressed_size(self.bytes.len() as i64)
+            .build()?;
+        Ok(Box::new(SerializedPageReader::new(Arc::new(self.bytes.clone()), &chunk, rows, None)?))
+    }
 }
 
 /// The field's Arrow type, with leaves changed where arrow-rs can decode straight to the target.
@@ -109,15 +149,10 @@ impl RowGroups for Pages<'_> {
         let leaf = self.leaves.iter().find(|leaf| leaf.chunk.leaf as usize == index);
         let leaf = leaf.expect("the mask holds only these leaves");
         let column = self.metadata.file_metadata().schema_descr().column(index);
-        let chunk = ColumnChunkMetaData::builder(column.clone())
-            .set_compression_codec(parquet_codec(leaf.chunk.codec))
-            .set_total_compressed_size(leaf.bytes.len() as i64)
-            .build()?;
-        let bytes = Arc::new(leaf.bytes.clone());
-        let mut pages: Box<dyn PageReader> =
-            Box::new(SerializedPageReader::new(bytes, &chunk, self.num_rows(), None)?);
+        let mut pages = leaf.pages(&column, self.num_rows())?;
         if self.thin {
-            pages = Box::new(ThinPages::new(pages, &column, self.selection.clone()));
+            let picker = Picker::new(pages, &column, self.selection.clone());
+            pages = Box::new(ThinPages::new(picker, &column));
         }
         Ok(Box::new(OneChunk(Some(pages))))
     }

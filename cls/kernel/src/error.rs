@@ -11,6 +11,8 @@ pub enum Error {
     ShortInput,
     /// The call is past a limit of the storage side; the client has none.
     TooLarge(&'static str),
+    /// Arithmetic or a sum has left the range of its type.
+    Overflow,
     Invalid(String),
 }
 
@@ -37,6 +39,7 @@ impl fmt::Display for Error {
             Self::ChecksumMismatch => f.write_str("a column chunk does not match its checksum"),
             Self::ShortInput => f.write_str("the data ends inside a column chunk"),
             Self::TooLarge(what) => write!(f, "{what} is too large for one call"),
+            Self::Overflow => f.write_str("a result does not fit its type"),
             Self::Invalid(message) => f.write_str(message),
         }
     }

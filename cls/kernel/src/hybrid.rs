@@ -6,20 +6,15 @@ pub fn truncated() -> ParquetError {
     ParquetError::General("a page holds fewer values than it claims".to_owned())
 }
 
-/// Append the values at `positions`, which ascend, to `out`.
-pub fn pick(
-    mut data: &[u8],
-    bit_width: u8,
-    mut positions: &[u32],
-    out: &mut Vec<u32>,
-) -> Result<()> {
+/// The values at `positions`, which ascend.
+pub fn pick(mut data: &[u8], bit_width: u8, mut positions: &[u32]) -> Result<Vec<u32>> {
     if bit_width > 32 {
         return Err(ParquetError::General(format!("a page has a bit width of {bit_width}")));
     }
     if bit_width == 0 {
-        out.resize(out.len() + positions.len(), 0);
-        return Ok(());
+        return Ok(vec![0; positions.len()]);
     }
+    let mut out = Vec::with_capacity(positions.len());
     let width = bit_width as usize;
     let mask = (1u64 << width) - 1;
     let mut run_start = 0;
@@ -52,7 +47,7 @@ pub fn pick(
         data = data.get(bytes..).unwrap_or_default();
         run_start = run_end;
     }
-    Ok(())
+    Ok(out)
 }
 
 /// Whether the data opens with one run of `count` or more times `value`, which fits a byte.

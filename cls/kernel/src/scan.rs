@@ -6,14 +6,16 @@ use std::sync::Arc;
 use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions};
 use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder};
 use arrow_schema::{Schema, SchemaRef};
-use arrow_select::{concat::concat, filter::filter};
+use arrow_select::filter::filter;
 use offload_protocol::{Filter, Request};
 use roaring::RoaringBitmap;
 
 use crate::chunks::Input;
 use crate::columns::{Batches, Columns};
+use crate::conform::without_codes;
 use crate::filter::Predicate;
 use crate::footer::add_columns;
+use crate::reduce::{self, Aggregator};
 use crate::{Error, Result};
 
 /// Small enough for the processor's cache.
@@ -26,6 +28,7 @@ pub struct Scan {
     schema: SchemaRef,
     selection: BooleanBuffer,
     batches: Batches,
+    aggregator: Option<Aggregator>,
 }
 
 impl Scan {
@@ -45,25 +48,42 @@ impl Scan {
                 selection = stage.apply(&mut columns, &selection, needed, input)?;
             }
         }
+        if let Some(top) = &request.top
+            && selection.count_set_bits() as u64 > top.count
+        {
+            let keys: Vec<u32> = top.keys.iter().map(|key| key.column).collect();
+            let keys = columns.open(&keys, &[], &selection, reduce::BATCH_ROWS, input)?;
+            let winners = BooleanArray::new(reduce::first_rows(top, keys)?, None);
+            columns.narrow(&winners)?;
+            selection = narrowed(&selection, winners.values());
+        }
         if let Some(past_limit) =
             request.limit.and_then(|limit| selection.set_indices().nth(limit as usize))
         {
             selection = selection.slice(0, past_limit);
         }
+        let aggregator = request.aggregation.as_deref().map(Aggregator::new).transpose()?;
+        let (coded, batch_rows) = match &aggregator {
+            Some(aggregator) => (aggregator.coded_columns(), reduce::BATCH_ROWS),
+            None => (Vec::new(), OUTPUT_BATCH_ROWS),
+        };
         let batches = match selection.count_set_bits() {
             0 => Batches::default(),
-            _ => columns.open(&output, &selection, OUTPUT_BATCH_ROWS, input)?,
+            _ => columns.open(&output, &coded, &selection, batch_rows, input)?,
         };
         let fields = columns.schema.fields[..output.len()].to_vec();
         let schema = Schema::new_with_metadata(fields, columns.schema.metadata.clone());
-        Ok(Self { schema: Arc::new(schema), selection, batches })
+        Ok(Self { schema: Arc::new(schema), selection, batches, aggregator })
     }
 
     pub fn schema(&self) -> &SchemaRef {
-        &self.schema
+        self.aggregator.as_ref().map_or(&self.schema, |aggregator| &aggregator.schema)
     }
 
     pub fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        if let Some(aggregator) = &self.aggregator {
+            return aggregator.next_partial(&mut self.batches);
+        }
         let Some((arrays, rows)) = self.batches.next_batch()? else { return Ok(None) };
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
         Ok(Some(RecordBatch::try_new_with_options(self.schema.clone(), arrays, &options)?))
@@ -123,7 +143,8 @@ impl Stage {
         needed: impl Fn(u32) -> bool,
         input: &mut dyn Input,
     ) -> Result<BooleanBuffer> {
-        let mut batches = columns.open(&self.columns, selection, FILTER_BATCH_ROWS, input)?;
+        let mut batches =
+            columns.open(&self.columns, &self.columns, selection, FILTER_BATCH_ROWS, input)?;
         let mut survivors = BooleanBufferBuilder::new(batches.remaining);
         let worth_keeping =
             |&at: &usize| needed(self.columns[at]) && !columns.is_kept(self.columns[at]);
@@ -136,7 +157,7 @@ impl Stage {
             let passed = BooleanArray::new(Predicate::all(&self.terms, &column_at, rows)?, None);
             survivors.append_buffer(passed.values());
             for (at, pieces) in &mut keeping {
-                let piece = filter(&arrays[*at], &passed)?;
+                let piece = without_codes(filter(&arrays[*at], &passed)?)?;
                 kept_bytes += piece.get_buffer_memory_size();
                 pieces.push(piece);
             }
@@ -147,10 +168,7 @@ impl Stage {
         let survivors = BooleanArray::new(survivors.finish(), None);
         columns.narrow(&survivors)?;
         for (at, pieces) in keeping {
-            columns.keep(
-                self.columns[at],
-                concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>())?,
-            );
+            columns.keep(self.columns[at], &pieces)?;
         }
         Ok(narrowed(selection, survivors.values()))
     }

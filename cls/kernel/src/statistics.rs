@@ -35,7 +35,7 @@ impl Footer {
     }
 
     /// Old writers compared every value as signed, which is wrong for bytes and unsigned integers.
-    fn is_ordered(&self, leaf: usize, statistics: &Statistics) -> bool {
+    pub(crate) fn is_ordered(&self, leaf: usize, statistics: &Statistics) -> bool {
         let column = self.schema().column(leaf);
         let order = self.metadata.file_metadata().column_order(leaf);
         let declared = match order {

@@ -1,4 +1,4 @@
-//! Plainly encoded Parquet values, copied by position without being interpreted.
+//! Plainly encoded Parquet values, found and copied by position without being interpreted.
 
 use bytes::Bytes;
 use parquet::errors::Result;
@@ -8,84 +8,89 @@ use crate::hybrid::truncated;
 /// Bytes a value; `None` for byte arrays, each of which follows its four-byte length.
 pub type Width = Option<usize>;
 
+/// Where a byte array lies in its page, after its length.
+#[derive(Clone, Copy, Default)]
+pub struct Span {
+    pub start: u32,
+    pub length: u32,
+}
+
+/// The byte arrays at `positions`, which ascend. Each is within `data`.
+pub fn spans(data: &[u8], positions: impl Iterator<Item = u32>) -> Result<Vec<Span>> {
+    let mut found = Vec::with_capacity(positions.size_hint().0.min(data.len() / 4));
+    let (mut end, mut length, mut next) = (0, 0, 0);
+    for position in positions {
+        while next <= position {
+            let prefix = data.get(end..end + 4).ok_or_else(truncated)?;
+            length = u32::from_le_bytes(prefix.try_into().expect("four bytes"));
+            end += 4 + length as usize;
+            next += 1;
+        }
+        found.push(Span { start: (end - length as usize) as u32, length });
+    }
+    if end > data.len() { Err(truncated()) } else { Ok(found) }
+}
+
 /// Append the values at `positions`, which ascend, to `out`.
 pub fn copy_plain(data: &[u8], width: Width, positions: &[u32], out: &mut Vec<u8>) -> Result<()> {
-    if let Some(width) = width {
-        return copy_fixed(data, width, positions, out);
-    }
-    let (mut offset, mut next) = (0, 0);
-    for &position in positions {
-        for _ in next..position {
-            offset = end_of_value(data, offset)?;
+    match width {
+        Some(width) => copy_fixed(data, width, positions, out),
+        None => {
+            spans(data, positions.iter().copied())?
+                .iter()
+                .for_each(|span| copy_prefixed(data, span, out));
+            Ok(())
         }
-        let end = end_of_value(data, offset)?;
-        out.extend_from_slice(data.get(offset..end).ok_or_else(truncated)?);
-        (offset, next) = (end, position + 1);
     }
-    Ok(())
 }
 
 /// A dictionary page, from which values are copied in any order.
+#[derive(Default)]
 pub struct Dictionary {
-    data: Bytes,
+    pub data: Bytes,
     width: Width,
-    /// For byte arrays: where each value starts, and where the last one ends.
-    offsets: Vec<usize>,
+    /// Of each byte array.
+    pub spans: Vec<Span>,
 }
 
 impl Dictionary {
     pub fn new(data: Bytes, width: Width, count: usize) -> Result<Self> {
-        let mut offsets = Vec::new();
-        if width.is_none() {
-            offsets.reserve(count.min(data.len() / 4) + 1);
-            offsets.push(0);
-            for index in 0..count {
-                offsets.push(end_of_value(&data, offsets[index])?);
-            }
-        }
-        Ok(Self { data, width, offsets })
+        let spans = spans(&data, 0..if width.is_none() { count as u32 } else { 0 })?;
+        Ok(Self { data, width, spans })
     }
 
-    pub fn copy(&self, indices: &[u32], out: &mut Vec<u8>) -> Result<()> {
+    pub fn copy(&self, codes: &[u32], out: &mut Vec<u8>) -> Result<()> {
         if let Some(width) = self.width {
-            return copy_fixed(&self.data, width, indices, out);
+            return copy_fixed(&self.data, width, codes, out);
         }
-        for &index in indices {
-            let ends =
-                self.offsets.get(index as usize..index as usize + 2).ok_or_else(truncated)?;
-            out.extend_from_slice(self.data.get(ends[0]..ends[1]).ok_or_else(truncated)?);
+        for &code in codes {
+            copy_prefixed(&self.data, self.spans.get(code as usize).ok_or_else(truncated)?, out);
         }
         Ok(())
     }
 }
 
-#[inline]
-fn end_of_value(data: &[u8], offset: usize) -> Result<usize> {
-    let length = data.get(offset..offset + 4).ok_or_else(truncated)?;
-    Ok(offset + 4 + u32::from_le_bytes(length.try_into().expect("four bytes")) as usize)
+fn copy_prefixed(data: &[u8], span: &Span, out: &mut Vec<u8>) {
+    out.extend_from_slice(&data[span.start as usize - 4..][..4 + span.length as usize]);
 }
 
 fn copy_fixed(data: &[u8], width: usize, positions: &[u32], out: &mut Vec<u8>) -> Result<()> {
-    let Some(&last) = positions.iter().max() else { return Ok(()) };
-    if (last as usize + 1) * width > data.len() {
+    let last = positions.iter().fold(0, |last, &position| last.max(position));
+    if !positions.is_empty() && (last as usize + 1) * width > data.len() {
         return Err(truncated());
     }
-    let start = out.len();
-    out.resize(start + positions.len() * width, 0);
-    let out = &mut out[start..];
-    // The common widths get a loop of their own, in which each copy is one move.
     match width {
-        0 => {}
-        4 => copy_each(data, 4, positions, out),
-        8 => copy_each(data, 8, positions, out),
-        _ => copy_each(data, width, positions, out),
+        4 => copy_words::<4>(data, positions, out),
+        8 => copy_words::<8>(data, positions, out),
+        _ => positions
+            .iter()
+            .for_each(|&at| out.extend_from_slice(&data[at as usize * width..][..width])),
     }
     Ok(())
 }
 
-#[inline(always)]
-fn copy_each(data: &[u8], width: usize, positions: &[u32], out: &mut [u8]) {
-    for (slot, &position) in out.chunks_exact_mut(width).zip(positions) {
-        slot.copy_from_slice(&data[position as usize * width..][..width]);
-    }
+/// The common widths get a loop of their own, in which each copy is one move.
+fn copy_words<const WIDTH: usize>(data: &[u8], positions: &[u32], out: &mut Vec<u8>) {
+    let (words, _) = data.as_chunks::<WIDTH>();
+    out.extend(positions.iter().flat_map(|&position| words[position as usize]));
 }

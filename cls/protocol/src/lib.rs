@@ -8,6 +8,7 @@ mod schemas {
 }
 
 use planus::ReadAsRoot;
+pub use schemas::rows;
 pub use schemas::scan::*;
 
 /// A worker answers only requests of its own version.

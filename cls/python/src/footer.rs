@@ -3,19 +3,29 @@
 use std::sync::OnceLock;
 
 use arrow_schema::DataType;
+use offload_kernel::indexes::Key;
 use offload_kernel::seal::{Seal, checksum};
 use offload_kernel::{Result, footer, map_leaves};
 use parquet::arrow::{ARROW_SCHEMA_META_KEY, parquet_to_arrow_schema};
 use parquet::basic::Type;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 
 use crate::arrow::Exported;
 use crate::guarded;
+use crate::input::with_input;
+use crate::request::Filter;
 
 #[pyclass(frozen)]
 pub struct Footer {
     pub parsed: footer::Footer,
     leaf_types: OnceLock<Vec<DataType>>,
+}
+
+#[derive(FromPyObject)]
+enum PythonKey {
+    Integer(i128),
+    Bytes(PyBackedBytes),
 }
 
 #[pymethods]
@@ -105,6 +115,44 @@ impl Footer {
             })
         };
         (0..self.parsed.schema().num_columns()).map(sizes).collect()
+    }
+
+    fn indexes(&self, row_group: usize, leaf: usize) -> PyResult<(bool, bool)> {
+        guarded(|| {
+            let chunk = self.parsed.metadata.row_group(row_group).column(leaf);
+            Ok((chunk.bloom_filter_length().is_some(), chunk.column_index_length().is_some()))
+        })
+    }
+
+    fn may_contain(
+        &self,
+        py: Python,
+        row_group: usize,
+        leaf: usize,
+        keys: Vec<PythonKey>,
+        read: Py<PyAny>,
+    ) -> PyResult<bool> {
+        let keys = keys.into_iter().map(|key| match key {
+            // An unsigned integer is stored as the signed one with the same bits.
+            PythonKey::Integer(value) => Key::Integer(value as i64),
+            PythonKey::Bytes(value) => Key::Bytes(value.to_vec()),
+        });
+        let keys: Vec<_> = keys.collect();
+        with_input(py, read, |input| self.parsed.may_contain(row_group, leaf, &keys, input))
+    }
+
+    fn pages_where(
+        &self,
+        py: Python,
+        row_group: usize,
+        leaf: usize,
+        test: &Filter,
+        read: Py<PyAny>,
+    ) -> PyResult<Vec<(u32, u32)>> {
+        let rows = with_input(py, read, |input| {
+            self.parsed.pages_where(row_group, leaf, self.leaf_type(leaf)?, &test.0, input)
+        })?;
+        Ok(rows.into_iter().map(|rows| (rows.start, rows.end)).collect())
     }
 
     fn statistics(&self, leaf: usize) -> PyResult<Exported> {

@@ -2,7 +2,10 @@
 
 mod arrow;
 mod footer;
+mod input;
+mod reduce;
 mod request;
+mod rows;
 mod scan;
 mod writer;
 
@@ -11,13 +14,19 @@ use pyo3::create_exception;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
+// Decoding allocates and frees large buffers, for which glibc goes to the kernel each time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 create_exception!(_native, NativeError, PyException);
 create_exception!(_native, ChecksumError, NativeError);
+create_exception!(_native, RangeError, NativeError);
 
 /// Run native work, turning its errors and panics into Python's.
 fn guarded<T>(work: impl FnOnce() -> offload_kernel::Result<T>) -> PyResult<T> {
     Error::catching(work).map_err(|error| match error {
         Error::ChecksumMismatch => ChecksumError::new_err(error.to_string()),
+        Error::Overflow => RangeError::new_err(error.to_string()),
         _ => NativeError::new_err(error.to_string()),
     })
 }
@@ -28,12 +37,17 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     std::panic::set_hook(Box::new(|_| {}));
     module.add("NativeError", module.py().get_type::<NativeError>())?;
     module.add("ChecksumError", module.py().get_type::<ChecksumError>())?;
+    module.add("RangeError", module.py().get_type::<RangeError>())?;
     module.add("FORMAT_VERSION", offload_kernel::seal::FORMAT_VERSION)?;
     module.add("PROTOCOL_VERSION", offload_protocol::VERSION)?;
     module.add("MAX_REQUEST_BYTES", offload_protocol::MAX_REQUEST_BYTES)?;
     module.add("MAX_REPLY_BYTES", offload_protocol::MAX_REPLY_BYTES)?;
+    rows::register(module)?;
     module.add_class::<arrow::Exported>()?;
     module.add_class::<footer::Footer>()?;
+    module.add_class::<reduce::Reduction>()?;
+    module.add_function(wrap_pyfunction!(reduce::bloom_filter, module)?)?;
+    module.add_function(wrap_pyfunction!(reduce::takes_pattern, module)?)?;
     module.add_class::<request::Filter>()?;
     module.add_class::<request::Projection>()?;
     module.add_class::<request::Positions>()?;

@@ -1,16 +1,16 @@
 //! The scan of one row group: as a request for an OSD, or run here.
 
-use std::ops::Range;
 use std::sync::Mutex;
 
-use bytes::Bytes;
-use offload_kernel::{Error, Input, Scan};
+use offload_kernel::Scan;
 use offload_protocol::{self as protocol, Chunk, Compression, Request};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
+use roaring::RoaringBitmap;
 
 use crate::arrow::Exported;
 use crate::footer::Footer;
+use crate::input::with_input;
+use crate::reduce::Reduction;
 use crate::request::{Filter, Projection, variant};
 use crate::{NativeError, guarded};
 
@@ -29,12 +29,14 @@ pub struct RowGroupScan {
 #[pymethods]
 impl RowGroupScan {
     #[new]
+    #[pyo3(signature = (footer, row_group, projection, conjuncts, deleted, reduction = None))]
     fn new(
         footer: &Footer,
         row_group: usize,
         projection: &Projection,
         conjuncts: Vec<PyRef<Filter>>,
         deleted: &[u8],
+        reduction: Option<&Reduction>,
     ) -> PyResult<Self> {
         let conjuncts = conjuncts.iter().map(|filter| filter.0.clone()).collect();
         guarded(|| {
@@ -49,6 +51,8 @@ impl RowGroupScan {
                 limit: None,
                 max_reply_bytes: 0,
                 compression: Compression::Plain,
+                aggregation: reduction.and_then(|reduction| reduction.aggregation.clone()),
+                top: reduction.and_then(|reduction| reduction.top.clone()),
             };
             let output = footer.parsed.chunks(row_group, &projection.roots, &request)?;
             request.conjuncts = conjuncts;
@@ -62,6 +66,22 @@ impl RowGroupScan {
                 output_decoded_bytes: total(&output, |chunk| chunk.decoded_bytes),
                 request,
             })
+        })
+    }
+
+    fn without(&self, rows: Vec<(u32, u32)>) -> PyResult<(Self, u64)> {
+        guarded(|| {
+            let mut dead = match &self.request.deleted[..] {
+                [] => RoaringBitmap::new(),
+                bytes => RoaringBitmap::deserialize_from(bytes)?,
+            };
+            for (start, end) in rows {
+                dead.insert_range(start..end);
+            }
+            let mut request = Request { deleted: Vec::new(), ..self.request.clone() };
+            dead.optimize();
+            dead.serialize_into(&mut request.deleted)?;
+            Ok((Self { request, ..*self }, dead.len()))
         })
     }
 
@@ -93,28 +113,8 @@ impl RowGroupScan {
         limit: Option<u64>,
     ) -> PyResult<LocalScan> {
         let request = Request { first_row, end_row, limit, ..self.request.clone() };
-        let mut input = PythonInput { read, raised: None };
-        let scan = py.detach(|| guarded(|| Scan::start(&request, &mut input)));
-        Ok(LocalScan(Mutex::new(input.raised.map_or(scan, Err)?)))
-    }
-}
-
-struct PythonInput {
-    read: Py<PyAny>,
-    /// Raised again as it is, in place of the kernel's account of it.
-    raised: Option<PyErr>,
-}
-
-impl Input for PythonInput {
-    fn read(&mut self, range: Range<u64>) -> offload_kernel::Result<Bytes> {
-        let bytes = Python::attach(|py| {
-            let bytes = self.read.call1(py, (range.start, range.end - range.start))?;
-            Ok(bytes.extract::<PyBackedBytes>(py)?)
-        });
-        bytes.map(Bytes::from_owner).map_err(|error| {
-            self.raised = Some(error);
-            Error::ShortInput
-        })
+        let scan = with_input(py, read, |input| Scan::start(&request, input))?;
+        Ok(LocalScan(Mutex::new(scan)))
     }
 }
 

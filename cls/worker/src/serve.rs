@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use offload_kernel::{Error, Input, Result, Scan, ipc};
+use offload_pending::select;
 use offload_protocol::{MAX_REPLY_BYTES, Reply, Request, Status, VERSION};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -20,6 +21,7 @@ pub fn answer(request: &[u8], input: &mut dyn Input) -> (Reply, Vec<u8>) {
             Error::ChecksumMismatch => Status::ChecksumMismatch,
             Error::ShortInput => Status::ShortObject,
             Error::TooLarge(_) => Status::TooLarge,
+            Error::Overflow => Status::Overflow,
             Error::Invalid(_) => Status::Failed,
         };
         let message: String = error.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
@@ -29,6 +31,9 @@ pub fn answer(request: &[u8], input: &mut dyn Input) -> (Reply, Vec<u8>) {
 }
 
 fn scan(request: &[u8], input: &mut dyn Input) -> Result<(Reply, Vec<u8>)> {
+    if select::is_request(request) {
+        return Ok((Reply::new(Status::Done, ""), select::run(request, input)?));
+    }
     let started = Instant::now();
     if Request::version_of(request)? != VERSION {
         return Ok((Reply::new(Status::WrongVersion, ""), Vec::new()));

@@ -37,6 +37,7 @@ _NAMES: dict[pa.DataType, str] = {
     pa.timestamp("ns"): "TIMESTAMP_NS",
 }
 _INSTANT = "TIMESTAMP WITH TIME ZONE"
+_TRANSPARENT = ("BOUND_FUNCTION", "BOUND_OPERATOR", "BOUND_CONJUNCTION", "BOUND_CASE")
 _KNOWN = {*_NAMES.values(), _INSTANT, "DECIMAL", "HUGEINT", "UUID"}
 
 
@@ -110,6 +111,9 @@ def read(node: Node, inputs: Sequence[Expression]) -> Expression:
     if kind == "BOUND_REF":
         found = inputs[node["index"]]
         return found if found.type == result else Call("", (found,), OTHER)
+    if kind not in _TRANSPARENT:
+        # Such as a lambda, whose body numbers its inputs in a way of its own.
+        return Call("", tuple(inputs), OTHER)
     name = node["qname"]["path"][-1] if node["type"] == "BOUND_FUNCTION" else node["type"]
     arguments = tuple(read(inner, inputs) for inner in _operands(node))
     if name == "struct_extract" and (member := _member(*arguments)) and member.type == result:
@@ -131,7 +135,7 @@ def column_names(expressions: Iterable[Expression]) -> set[str]:
 
 
 def _operands(holder: Node | list[Any]) -> Iterator[Node]:
-    """Yield the expressions directly inside any kind of expression, but not a lambda's body."""
+    """Yield the expressions directly inside another, but not those among a function's options."""
     inner = (
         holder
         if isinstance(holder, list)

@@ -1,16 +1,22 @@
 //! Evaluates a predicate to the rows where it is true. Negation is already in its leaves, so
 //! "false" and "unknown" need not be told apart.
 
+mod bloom;
 mod bytes;
 mod numbers;
+mod pattern;
 
 use ahash::AHashSet;
+use arrow_array::cast::AsArray;
+use arrow_array::types::UInt32Type;
 use arrow_array::{Array, ArrayRef};
 use arrow_buffer::BooleanBuffer;
 use arrow_row::{RowConverter, SortField};
 use arrow_schema::DataType;
 use offload_protocol::{Filter, FilterKind};
 
+pub use self::bloom::bloom_filter;
+pub use self::pattern::check_pattern;
 use crate::conform::promote;
 use crate::ipc::read_batch;
 use crate::{Error, Result};
@@ -45,7 +51,10 @@ impl Predicate {
             (FilterKind::IsNull, &[column]) => Self::IsNull { column, negated },
             (kind, &[column]) => {
                 let literals = read_batch(&filter.values)?.column(0).clone();
+                let only = || literals.as_binary::<i64>().value(0);
                 let test = match literals.data_type() {
+                    _ if kind == FilterKind::Matches => pattern::compile(only())?,
+                    _ if kind == FilterKind::MayBeIn => bloom::compile(only())?,
                     DataType::LargeBinary => bytes::compile(kind, &literals)?,
                     _ => numbers::compile(kind, &literals)?,
                 };
@@ -85,8 +94,10 @@ impl Predicate {
                 let array = column_at(*column);
                 match array.logical_nulls() {
                     Some(nulls) if nulls.null_count() == rows => Ok(nulls.into_inner()),
-                    Some(nulls) => Ok(&flipped(test(&array)?, *negated) & nulls.inner()),
-                    None => Ok(flipped(test(&array)?, *negated)),
+                    Some(nulls) => {
+                        Ok(&flipped(test_values(test, &array)?, *negated) & nulls.inner())
+                    }
+                    None => Ok(flipped(test_values(test, &array)?, *negated)),
                 }
             }
             Self::KeyIn { columns, negated, converter, keys } => {
@@ -102,6 +113,14 @@ impl Predicate {
             }
         }
     }
+}
+
+/// A dictionary array's words are tested once each.
+fn test_values(test: &ValueTest, array: &ArrayRef) -> Result<BooleanBuffer> {
+    let Some(coded) = array.as_dictionary_opt::<UInt32Type>() else { return test(array) };
+    let holds: Vec<bool> = test(coded.values())?.iter().collect();
+    let codes = coded.keys().values();
+    Ok(BooleanBuffer::collect_bool(codes.len(), |row| holds[codes[row] as usize]))
 }
 
 fn unfit(kind: FilterKind, column: &DataType) -> Error {

@@ -1,0 +1,44 @@
+"""`lakehouse-offload doctor`: find what stands between this client and the OSDs' class."""
+
+import dataclasses
+import json
+
+import click
+
+from lakehouse_offload.cli.options import connection_options
+from lakehouse_offload.cli.output import counted, print_line
+from lakehouse_offload.cli.tables import caller_properties
+from lakehouse_offload.operations.doctor import examine
+from lakehouse_offload.settings import Settings
+
+
+@click.command()
+@click.option(
+    "--pool",
+    "pools",
+    metavar="POOL[/NAMESPACE]",
+    multiple=True,
+    help="A pool that holds tables.  [default: the data pools of CephFS and the gateway]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with an object a check.")
+@connection_options
+@click.pass_context
+def doctor(context: click.Context, pools: tuple[str, ...], as_json: bool) -> None:
+    """Check the binding, the configuration, the monitors, the pools, caps and every OSD.
+
+    The exit code is 1 if a check fails. A user who may write to offload.pool puts an empty object
+    on each OSD for a moment; nothing else is changed.
+    """
+    found = []
+    for finding in examine(Settings().updated(caller_properties()), pools):
+        found.append(finding)
+        if not as_json:
+            print_line(f"{finding.outcome:<8}{finding.subject}: {finding.detail}")
+            if finding.fix:
+                print_line(f"{'':<8}Fix: {finding.fix}")
+    failures = sum(finding.outcome == "failed" for finding in found)
+    if as_json:
+        click.echo(json.dumps([dataclasses.asdict(finding) for finding in found], indent=2))
+    else:
+        print_line(f"{counted(failures, 'check')} failed." if failures else "No check failed.")
+    context.exit(1 if failures else 0)

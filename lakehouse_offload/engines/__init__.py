@@ -1,0 +1,1 @@
+"""Query engines on top of offloaded scans."""

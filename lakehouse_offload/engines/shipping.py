@@ -1,0 +1,127 @@
+"""Plans a table on the driver, with the caller's credentials, into a scan that workers can run."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyiceberg.table import StaticTable
+
+from lakehouse_offload.dataset.dataset import SourceDataset
+from lakehouse_offload.dataset.scanner import testable_columns
+from lakehouse_offload.dataset.views import SourceView
+from lakehouse_offload.delta.source import DeltaSource
+from lakehouse_offload.engines.portable import (
+    KnownBounds,
+    ListedSource,
+    LoadedDeletes,
+    Opener,
+    PortableScan,
+)
+from lakehouse_offload.errors import InvalidInputError, UnsupportedError
+from lakehouse_offload.filters.arrow import names_in, split_expression
+from lakehouse_offload.iceberg.source import IcebergSource
+from lakehouse_offload.parquet.source import ParquetSource
+from lakehouse_offload.pending.source import PinnedSource
+from lakehouse_offload.scan.columns import Column, Path
+from lakehouse_offload.scan.planning import live_files
+from lakehouse_offload.scan.predicate import TRUE, Predicate
+from lakehouse_offload.scan.profiling import Recorder
+from lakehouse_offload.scan.source import FileTask, Source, pinned
+from lakehouse_offload.scan.statistics import UNKNOWN
+from lakehouse_offload.storage.address import StoreAddress
+from lakehouse_offload.storage.s3_access import is_s3
+
+DEFAULT_TASK_BYTES = 64 << 20
+_MIN_TASK_BYTES = 1 << 10
+
+
+def portable_scan(
+    dataset: SourceDataset,
+    columns: Sequence[str] | None,
+    filter: pc.Expression | None,
+    task_bytes: int,
+) -> PortableScan:
+    """Pin the dataset's rows, pending ones included, and list the files that may match."""
+    schema = dataset.schema
+    names = tuple(schema.names if columns is None else columns)
+    _check(columns, names, filter, task_bytes)
+    dataset.scanner(names, filter)  # has pyarrow check the names and types
+    if nested := set(names) - set(schema.names):
+        raise InvalidInputError(f"name whole columns, not the field {min(nested)!r}")
+    condition = (dataset if filter is None else dataset.filter(filter)).condition
+    predicate: Predicate = TRUE
+    read = set(names)
+    if condition is not None:
+        predicate = split_expression(testable_columns(dataset.source, schema), condition).predicate
+        read |= names_in(condition) or set(schema.names)
+    source = pinned(dataset.source, predicate, read)
+    opener = replace(_opener(source), original=source.open)
+    paths = list(_leaf_paths([column for column in source.columns if column.name in read]))
+    live = (file.task for file in live_files(source, predicate, Recorder()))
+    with ThreadPoolExecutor(source.settings.window) as pool:
+        tasks = list(pool.map(partial(_self_contained, paths), live))
+    listed = ListedSource(
+        source.name, source.root, source.settings, dataset.source.columns, tasks, opener
+    )
+    return PortableScan(listed, schema, names, condition, task_bytes)
+
+
+def _check(columns: object, names: Sequence[str], filter: object, task_bytes: object) -> None:
+    is_list = not isinstance(columns, str | dict) and all(isinstance(name, str) for name in names)
+    if not is_list or len(set(names)) < len(names):
+        raise InvalidInputError(f"columns must be a list of distinct names, not {columns!r}")
+    if not isinstance(filter, pc.Expression | None):
+        raise InvalidInputError(
+            "filter must be a pyarrow expression, such as pyarrow.compute.field('id') < 10, "
+            f"not {type(filter).__name__}; or filter the DataFrame that you get"
+        )
+    if not isinstance(task_bytes, int) or task_bytes < _MIN_TASK_BYTES:
+        raise InvalidInputError(
+            f"task_bytes is {task_bytes!r}; use a whole number of bytes, {_MIN_TASK_BYTES} or more"
+        )
+
+
+def _opener(source: Source) -> Opener:
+    match source:
+        case SourceView(opener=None):
+            return _opener(source.base)
+        case PinnedSource():
+            return _opener(source.committed.source)
+        case IcebergSource(table=table, io=io):
+            catalog = None if isinstance(table, StaticTable) else table.catalog.name
+            file_io = f"{type(io).__module__}.{type(io).__qualname__}"
+            return Opener(StoreAddress.of_iceberg(io.properties, catalog), file_io)
+        case DeltaSource() if source.root.startswith("/") or is_s3(source.root):
+            return Opener(source.store.address, None)
+        case ParquetSource():
+            return Opener(source.address, None)
+    raise UnsupportedError(
+        f"workers cannot open {source.name}: it must lie on a mounted filesystem or in S3, "
+        "and be opened without a `filesystem` of your own"
+    )
+
+
+def _leaf_paths(columns: Sequence[Column], parent: Path = ()) -> Iterator[Path]:
+    for column in columns:
+        if isinstance(column.type, pa.StructType):
+            yield from _leaf_paths(column.children, (*parent, column.name))
+        elif not column.children:
+            yield (*parent, column.name)
+
+
+def _self_contained(paths: Sequence[Path], task: FileTask) -> FileTask:
+    """A format's own task refers to its table, and so to the credentials."""
+    bounds = {path: found for path in paths if (found := task.bounds(path)) != UNKNOWN}
+    deletes = LoadedDeletes(task.load_deletes()) if task.load_deletes else None
+    return FileTask(
+        task.location,
+        task.size_bytes,
+        task.row_count,
+        KnownBounds(bounds),
+        dict(task.constants),
+        deletes,
+        task.held,
+    )

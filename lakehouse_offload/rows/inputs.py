@@ -1,0 +1,201 @@
+"""Checks rows, keys and changes against a table's columns, and gives them the columns' types.
+
+Arrow would cast text to numbers, cut times to dates and drop unknown fields. None of that passes.
+"""
+
+import datetime as dt
+import math
+import numbers
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any, NoReturn
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.pending.fields import family_of
+from lakehouse_offload.scan.columns import Column, find_column, is_list, schema_of
+from lakehouse_offload.scan.values import storage_type
+from lakehouse_offload.writing.conform import conformed
+
+_LARGEST_FLOAT32 = 3.4028235677973366e38
+_REFUSED = (pa.ArrowException, ValueError, TypeError, OverflowError)
+
+
+def key_batch(key: Any, columns: Sequence[Column]) -> pa.RecordBatch:
+    """Return a key, given as a dict, as one row."""
+    names = [column.name for column in columns]
+    if not isinstance(key, Mapping) or set(key) != set(names):
+        given = f"has {list(key)}" if isinstance(key, Mapping) else f"is a {type(key).__name__}"
+        raise InvalidInputError(f"a key is a dict of just the columns {names}; this one {given}")
+    for name in names:
+        if key[name] is None:
+            raise InvalidInputError(f"the key column {name!r} cannot be null")
+    return values_batch(key, columns)
+
+
+def values_batch(values: Any, columns: Sequence[Column]) -> pa.RecordBatch:
+    """Return some columns, given as a dict, as one row."""
+    if not isinstance(values, Mapping):
+        raise InvalidInputError(f"give values as a dict by column, not a {type(values).__name__}")
+    named = [find_column(columns, (str(name),)) for name in values]
+    arrays = [_array([v], column) for v, column in zip(values.values(), named, strict=True)]
+    return pa.RecordBatch.from_arrays(arrays, [column.name for column in named])
+
+
+def as_rows(rows: Any) -> pa.Table | Sequence[Mapping[str, Any]]:
+    """Return Arrow data as a table, which can be read again; and dicts as a list of them."""
+    if isinstance(rows, Mapping):
+        return [rows]
+    if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
+        return rows
+    if not hasattr(rows, "__arrow_c_stream__"):
+        raise InvalidInputError(
+            f"give rows as an Arrow table or dicts, not a {type(rows).__name__}"
+        )
+    try:
+        return rows if isinstance(rows, pa.Table) else pa.table(rows)
+    except _REFUSED as error:
+        raise InvalidInputError(f"cannot read the rows: {error}") from error
+
+
+def whole_rows(
+    rows: pa.Table | Sequence[Mapping[str, Any]], columns: Sequence[Column], key: Sequence[Column]
+) -> list[pa.RecordBatch]:
+    """Return rows with all of `columns`. Those that are left out get their default, or null."""
+    if not isinstance(rows, pa.Table):
+        for name in {name for row in rows for name in row}:
+            find_column(columns, (str(name),))
+        arrays = [_array([row.get(c.name, c.default) for row in rows], c) for c in columns]
+        rows = pa.Table.from_arrays(arrays, schema=schema_of(columns))
+    if len(set(rows.column_names)) < rows.num_columns:
+        raise InvalidInputError(f"the rows name a column twice: {rows.column_names}")
+    for name, values in zip(rows.column_names, rows.columns, strict=True):
+        column = find_column(columns, (name,))
+        for chunk in values.chunks:
+            _check_array(chunk, column, name)
+    for column in key:
+        if column.name not in rows.column_names or rows[column.name].null_count:
+            raise InvalidInputError(f"the key column {column.name!r} is missing or holds nulls")
+    try:
+        return list(conformed(rows.to_batches(), columns))
+    except pa.ArrowException as error:
+        raise InvalidInputError(f"the rows do not fit the table: {error}") from error
+
+
+def _check_array(array: pa.Array, column: Column, name: str) -> None:
+    given, wanted = storage_type(array.type), storage_type(column.type)
+    if pa.types.is_null(given):
+        return
+    if _kind(given) != _kind(wanted):
+        raise InvalidInputError(f"the column {name!r} is {column.type}, not {array.type}")
+    if isinstance(wanted, pa.StructType):
+        for field, values in zip(given, array.flatten(), strict=True):
+            child = _child(column, field.name, name)
+            _check_array(values, child, f"{name}.{field.name}")
+    elif column.children:
+        parts = [array.flatten()] if is_list(wanted) else [array.keys, array.items]
+        for child, values in zip(column.children, parts, strict=True):
+            _check_array(values, child, name)
+    elif pa.types.is_temporal(wanted) and given != wanted:
+        try:
+            array.cast(wanted)
+        except pa.ArrowException as error:
+            raise InvalidInputError(f"the column {name!r} is {wanted}: {error}") from error
+    elif wanted == pa.float32() and given == pa.float64():
+        values = array.cast(given)
+        if pc.any(pc.and_(pc.is_finite(values), pc.is_inf(values.cast(wanted)))).as_py():
+            raise InvalidInputError(f"a value is too large for the column {name!r}, a float")
+
+
+def _kind(kind: pa.DataType) -> str:
+    if pa.types.is_timestamp(kind):
+        return "zoned timestamp" if kind.tz else "timestamp"
+    if pa.types.is_time(kind):
+        return "time"
+    return "date" if pa.types.is_date(kind) else family_of(kind)
+
+
+def _child(column: Column, name: Any, path: str) -> Column:
+    try:
+        return find_column(column.children, (str(name),))
+    except InvalidInputError as error:
+        raise InvalidInputError(f"in the column {path!r}: {error}") from None
+
+
+def _array(values: Iterable[Any], column: Column) -> pa.Array:
+    checked = [_checked(value, column, column.name) for value in values]
+    try:
+        return pa.array(checked, column.type)
+    except _REFUSED as error:
+        raise InvalidInputError(
+            f"a value does not fit the column {column.name!r}, which is {column.type}: {error}"
+        ) from error
+
+
+def _checked(value: Any, column: Column, name: str) -> Any:
+    """Return a Python value in the form that Arrow takes without guessing."""
+    if isinstance(value, pa.Scalar):
+        value = value.as_py()
+    elif type(value).__module__ == "numpy":
+        value = value.tolist()
+    if value is None:
+        if not column.field.nullable:
+            raise InvalidInputError(f"the column {name!r} is required, and cannot be null")
+        return None
+    kind = _kind(storage_type(column.type))
+    if kind == "struct" and isinstance(value, Mapping):
+        for field in value:
+            _child(column, field, name)
+        return {
+            c.name: _checked(value.get(c.name, c.default), c, f"{name}.{c.name}")
+            for c in column.children
+        }
+    if kind == "list" and isinstance(value, list | tuple):
+        return [_checked(element, column.children[0], name) for element in value]
+    if kind == "map" and isinstance(value, Mapping | list | tuple):
+        pairs = list(value.items() if isinstance(value, Mapping) else value)
+        if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+            key, item = column.children
+            return [(_checked(k, key, name), _checked(v, item, name)) for k, v in pairs]
+    if kind == "number" and isinstance(value, numbers.Real | Decimal):
+        return _number(value, column, name)
+    if column.type == pa.uuid() and isinstance(value, uuid.UUID | str):
+        try:
+            return uuid.UUID(str(value)).bytes
+        except ValueError:
+            _misfit(value, column, name)
+    return value if _python_kind(value) == kind else _misfit(value, column, name)
+
+
+def _number(value: Any, column: Column, name: str) -> Any:
+    if isinstance(value, bool):
+        _misfit(value, column, name)
+    try:
+        if pa.types.is_floating(column.type):
+            if column.type == pa.float64() or not _LARGEST_FLOAT32 <= abs(value) < math.inf:
+                return float(value)
+        elif pa.types.is_decimal(column.type):
+            return Decimal(str(value))
+        elif int(value) == value:
+            return int(value)
+    except (ValueError, ArithmeticError):
+        pass
+    _misfit(value, column, name)
+
+
+def _python_kind(value: Any) -> str | None:
+    if isinstance(value, dt.datetime):
+        if getattr(value, "nanosecond", 0):  # Only pandas has them, and Arrow would drop them.
+            return None
+        return "timestamp" if value.utcoffset() is None else "zoned timestamp"
+    if isinstance(value, dt.time):
+        return None if value.tzinfo else "time"
+    kinds = ((bool, "bool"), (str, "text"), (bytes | bytearray, "binary"), (dt.date, "date"))
+    return next((kind for types, kind in kinds if isinstance(value, types)), None)
+
+
+def _misfit(value: Any, column: Column, name: str) -> NoReturn:
+    raise InvalidInputError(f"the column {name!r} is {column.type}, which {value!r:.80} is not")

@@ -1,0 +1,103 @@
+"""Where a table's store is, without the keys to it, which each process finds for itself."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from pyiceberg.utils.config import Config
+
+from lakehouse_offload.errors import UnreadableError
+from lakehouse_offload.storage.s3_access import S3Access
+
+_ADDRESS_NAMES = ("endpoint", "region", "force-virtual-addressing")
+_IDENTITY_NAMES = ("access-key-id", "role-arn", "signer", "profile-name")
+
+
+@dataclass(frozen=True)
+class StoreAddress:
+    """Safe to send to another process."""
+
+    catalog: str | None = None
+    """The section of pyiceberg's configuration that may hold keys. None for the default one."""
+    endpoint: str | None = None
+    region: str | None = None
+    virtual_addressing: bool = False
+    anonymous: bool = False
+
+    @classmethod
+    def of_iceberg(cls, properties: Mapping[str, Any], catalog: str | None) -> "StoreAddress":
+        public = {k: v for k, v in properties.items() if k.partition(".")[2] in _ADDRESS_NAMES}
+        return cls._of(S3Access.from_iceberg(public), catalog, properties.get("s3.anonymous"))
+
+    @classmethod
+    def of_delta(cls, storage_options: Mapping[str, str]) -> "StoreAddress":
+        options = {key.lower().removeprefix("aws_"): text for key, text in storage_options.items()}
+        public = {k: v for k, v in options.items() if "sse_" not in k and "role_arn" not in k}
+        return cls._of(S3Access.from_delta(public), None, options.get("skip_signature"))
+
+    @classmethod
+    def _of(cls, access: S3Access, catalog: str | None, anonymous: object) -> "StoreAddress":
+        endpoint = access.endpoint or os.environ.get("AWS_ENDPOINT_URL")
+        region = access.region or os.environ.get("AWS_REGION")
+        is_anonymous = str(anonymous).lower() in ("true", "1")
+        return cls(catalog, _plain(endpoint), region, access.virtual_addressing, is_anonymous)
+
+    def section(self) -> dict[str, Any]:
+        """Return what this process's .pyiceberg.yaml and PYICEBERG_* variables say."""
+        config = Config()
+        name = self.catalog or config.get_default_catalog_name()
+        return dict(config.get_catalog_config(name) or {})
+
+    def properties(self) -> dict[str, Any]:
+        """Return pyiceberg's properties for S3, with the credentials of this process."""
+        found = self.section()
+        # The default catalog, above all, may describe another gateway than this table's.
+        if StoreAddress.of_iceberg(found, None).endpoint not in (None, self.endpoint):
+            found = {}
+        if self.anonymous:
+            found["s3.anonymous"] = "true"
+        elif not any(key.partition(".")[2] in _IDENTITY_NAMES for key in found):
+            found |= self._aws_keys()
+        if self.endpoint:
+            # Without a region, pyiceberg would ask Amazon about the bucket.
+            found |= {"s3.endpoint": self.endpoint, "s3.region": "us-east-1"}
+        if self.region:
+            found["s3.region"] = self.region
+        if self.virtual_addressing:
+            found["s3.force-virtual-addressing"] = "true"
+        return found
+
+    def _aws_keys(self) -> dict[str, str | None]:
+        import botocore.exceptions
+        import botocore.session
+
+        session = botocore.session.Session()
+        try:
+            # Outside EC2, asking its metadata service only ends in a timeout.
+            session.get_component("credential_provider").remove("iam-role")
+            credentials = session.get_credentials()
+            keys = credentials and credentials.get_frozen_credentials()
+        except botocore.exceptions.BotoCoreError as error:
+            raise UnreadableError(f"cannot load this process's S3 credentials: {error}") from error
+        if not keys:
+            raise UnreadableError(
+                f"this process has no credentials for {self.endpoint or 'S3'}, and none are sent "
+                "to it; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY on every worker, or put "
+                f"s3.access-key-id and s3.secret-access-key under catalog "
+                f"{self.catalog or 'default'!r} in its .pyiceberg.yaml"
+            )
+        return {
+            "s3.access-key-id": keys.access_key,
+            "s3.secret-access-key": keys.secret_key,
+            "s3.session-token": keys.token,
+        }
+
+
+def _plain(endpoint: str | None) -> str | None:
+    """A URL may hold a password."""
+    if not endpoint:
+        return None
+    parts = urlsplit(endpoint)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")

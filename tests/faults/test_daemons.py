@@ -1,0 +1,118 @@
+"""OSDs, the monitor and the gateway fail, most of them in the middle of a scan."""
+
+import os
+import re
+import shutil
+import time
+import uuid
+
+import pyarrow as pa
+import pytest
+
+import lakehouse_offload as lo
+from lakehouse_offload.operations.doctor import examine
+from lakehouse_offload.settings import Settings
+from tests.lakes import DeltaLake, numbered
+from tests.operating import FEW, PATIENCE_SECONDS, osd_map, run_command, same_rows, wait_for
+
+
+@pytest.fixture(autouse=True)
+def few_threads(monkeypatch):
+    """A scan runs a row group ahead for each processor."""
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+
+
+def scan_through(lake, fault, mode="always"):
+    """Cause `fault` after the first batch, and check the rows."""
+    settings = {"offload.mode": mode, "offload.window": "1", "offload.timeout": "60"}
+    with lo.profile() as profile:
+        reader = lake.offloaded(**settings).scan("x < 0.01").to_arrow_batch_reader()
+        batches = [next(reader)]
+        fault()
+        done_before = len(profile.decisions)
+        batches += reader
+    assert same_rows(pa.Table.from_batches(batches), lake.expected.filter(FEW))
+    assert done_before < len(profile.decisions)
+    return profile
+
+
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
+def test_an_osd_dies_or_freezes(victim, on_cephfs, fault):
+    profile = scan_through(on_cephfs, getattr(victim.processes()["osd.1"], fault))
+    assert profile.row_groups_offloaded > 50
+
+
+def test_an_osd_is_added_and_then_drained(victim, on_cephfs):
+    identity = str(uuid.uuid4())
+    victim.ceph("osd", "create", identity, "3")
+    caps = ("mon", "allow profile osd", "mgr", "allow profile osd", "osd", "allow *")
+    with open(victim.directory / "keyring", "a") as keyring:
+        keyring.write(victim.ceph("auth", "get-or-create", "osd.3", *caps))
+    (victim.directory / "daemons" / "osd.3").mkdir()
+    victim.run("ceph-osd", "-i", "3", "--mkfs", "--osd-uuid", identity)
+    (victim.directory / "run" / "osd.3.pid").touch()
+
+    for change in (lambda: victim.restart("osd.3"), lambda: victim.ceph("osd", "out", "3")):
+        assert scan_through(on_cephfs, change).row_groups_local == 0
+        assert scan_through(on_cephfs, lambda: None).row_groups_local == 0
+        wait_for(lambda: not osd_map(victim)["pg_temp"])
+
+
+@pytest.mark.filterwarnings("ignore::lakehouse_offload.OffloadWarning")
+def test_a_frozen_osd_that_is_never_marked_down(victim, copied):
+    copied.scan(timeout=1)
+    victim.ceph("osd", "set", "nodown")
+    try:
+        victim.processes()["osd.1"].suspend()
+        assert any("did not answer in time" in why for why in copied.scan(timeout=1).reasons)
+        with pytest.raises(lo.NotOffloadableError, match="did not answer in time"):
+            copied.scan("always", timeout=1)
+        settings = Settings().updated({**victim.properties, "offload.timeout": "1"})
+        (found,) = (found for found in examine(settings) if "osd.1" in found.subject)
+        assert (found.outcome, found.detail) == ("failed", "does not answer")
+    finally:
+        victim.ceph("osd", "unset", "nodown")
+
+
+def test_the_monitor_is_down(victim, on_cephfs, tmp_path):
+    assert scan_through(on_cephfs, lambda: victim.kill("mon.a")).row_groups_local == 0
+
+    # Another path makes another connection.
+    properties = {"offload.ceph.conf": shutil.copy(victim.conf, tmp_path)}
+    started = time.monotonic()
+    with pytest.raises(lo.NotOffloadableError, match="no Ceph monitor answers at"):
+        on_cephfs.offloaded_rows("x < 0.01", **properties, **{"offload.mode": "always"})
+    assert time.monotonic() - started < 20
+    with pytest.warns(lo.OffloadWarning, match="no Ceph monitor answers") as warned:
+        rows = on_cephfs.offloaded_rows("x < 0.01", **properties)
+    assert same_rows(rows, on_cephfs.expected.filter(FEW))
+    assert len(warned) == 1
+    *_, found = examine(Settings().updated({**victim.properties, **properties}))
+    assert (found.outcome, found.subject) == ("failed", "monitors")
+
+    done = run_command(
+        *["scan", "db.t", "--catalog", "test", "--count", "-w", "x<0.01"],
+        properties=on_cephfs.properties,
+    )
+    assert (done.returncode, done.stdout) == (0, f"{len(rows)}\n")
+    assert re.fullmatch(r"Warning: .*no Ceph monitor answers.*\n", done.stderr)
+
+
+def test_the_gateway_is_down(victim, on_s3, tmp_path):
+    delta = DeltaLake(tmp_path, "s3://lake/delta", victim)
+    opened = delta.create(numbered(0, 10))
+    table = on_s3.offloaded()
+    assert scan_through(on_s3, lambda: victim.kill("client.rgw")).row_groups_local == 0
+
+    started = time.monotonic()
+    for work in (
+        table.scan("x < 0.01").to_arrow,
+        lambda: lo.restripe(table),
+        opened.to_pyarrow_table,
+        lambda: lo.DeltaTable(delta.location, storage_options=delta.options),
+    ):
+        with pytest.raises(lo.OffloadError, match=r"cannot .*lake"):
+            work()
+    assert time.monotonic() - started < PATIENCE_SECONDS
+    victim.restart("client.rgw")
+    assert same_rows(table.scan("x < 0.01").to_arrow(), on_s3.expected.filter(FEW))
