@@ -36,7 +36,10 @@ def kernel_filter(
         paths = predicate.paths
         values = ipc_bytes([column.combine_chunks() for column in predicate.keys.columns])
     elif isinstance(predicate, MayBeIn):
-        paths, values = (predicate.path,), ipc_bytes([pa.array([predicate.bits], pa.large_binary())])
+        paths, values = (
+            (predicate.path,),
+            ipc_bytes([pa.array([predicate.bits], pa.large_binary())]),
+        )
     else:
         paths = (predicate.path,)
         literals: Sequence[Value] = ()

@@ -42,7 +42,9 @@ def postgres_with(rows, key):
 
 
 def _load(connection, rows, key):
-    columns = ", ".join(f"{field.name} {_TYPES.get(field.type, 'numeric')}" for field in rows.schema)
+    columns = ", ".join(
+        f"{field.name} {_TYPES.get(field.type, 'numeric')}" for field in rows.schema
+    )
     connection.execute(f"create table t ({columns})")
     with connection.cursor().copy("copy t from stdin (format csv)") as copy:
         for batch in rows.to_batches(100_000):

@@ -166,7 +166,9 @@ def _of_postgres(orders):
         return _in_turns(
             keys,
             get=lambda key: server.execute(f"select * from t where {KEY} = %s", [key]).fetchone(),
-            update=lambda key: server.execute(f"update t set {CHANGED} = 1 where {KEY} = %s", [key]),
+            update=lambda key: server.execute(
+                f"update t set {CHANGED} = 1 where {KEY} = %s", [key]
+            ),
         )
 
 

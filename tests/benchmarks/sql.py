@@ -79,7 +79,9 @@ def run(lab, runs):
         for name, query in JOINS.items():
             peer, cost, plain = contest(query, with_duckdb, offloaded, without_join_filters)
             received = map(report.megabytes, (cost.bytes, plain.bytes))
-            joins.append([name, *received, report.times(plain.bytes / cost.bytes), *_times(cost, peer)])
+            joins.append(
+                [name, *received, report.times(plain.bytes / cost.bytes), *_times(cost, peer)]
+            )
     return "\n".join(
         [
             f"`lineitem` at scale 1 holds {report.megabytes(size)} MB.\n",

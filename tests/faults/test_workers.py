@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.ceph.class_install import SETTINGS_NAME
+from lakehouse_offload.ceph.class_install import SETTINGS_NAME, WORKER_NAME
 from tests.operating import is_worker, osds_of, wait_for, workers_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::lakehouse_offload.OffloadWarning")
@@ -70,15 +70,39 @@ def _is_awaited(osd):
     return any("unix_stream" in wait for wait in waits)
 
 
-def test_a_worker_never_answers(victim, osds, copied):
-    _configure(victim, "workers = 1")
-    wait_for(lambda: copied.scan("always") and len(workers_of(osds[0])) == 1)
-    (worker,) = workers_of(osds[0])
+def test_a_stalled_worker_hands_its_call_back(victim, osds, copied):
+    worker = _only_worker(victim, osds[0], copied)
     worker.suspend()
     reasons = copied.scan(timeout=60).reasons
-    assert sum(count for reason, count in reasons.items() if "ran out of time" in reason) == 1
+    assert "the OSD was busy" in reasons
+    assert not any("ran out of time" in reason for reason in reasons)
     assert not is_worker(worker)
     assert copied.scan("always").row_groups_offloaded == copied.row_groups
+
+
+def test_a_worker_spins(victim, osds, copied):
+    _only_worker(victim, osds[0], copied)
+    program = victim.directory / "classes" / WORKER_NAME
+    real = program.rename(program.with_suffix(".real"))
+    try:
+        # It spins once, and leaves the real worker in its place.
+        program.write_text(f"#!/bin/sh\n/bin/mv {real} {program}\nwhile :; do :; done\n")
+        program.chmod(0o755)
+        (worker,) = workers_of(osds[0])
+        worker.kill()
+        wait_for(lambda: not is_worker(worker))
+        reasons = copied.scan(timeout=60).reasons
+    finally:
+        if real.exists():
+            real.replace(program)
+    assert sum(count for reason, count in reasons.items() if "ran out of time" in reason) == 1
+    assert copied.scan("always").row_groups_offloaded == copied.row_groups
+
+
+def _only_worker(cluster, osd, copied):
+    _configure(cluster, "workers = 1")
+    wait_for(lambda: copied.scan("always") and len(workers_of(osd)) == 1)
+    return workers_of(osd)[0]
 
 
 def test_a_worker_runs_out_of_memory(victim, osds, copied, tmp_path):

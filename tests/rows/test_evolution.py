@@ -83,7 +83,13 @@ def test_delta_by_name_and_type(tmp_path, cluster):
     lake = DeltaLake(tmp_path, cluster=cluster)
     rows = lo.enable_rows(lake.create(pa.Table.from_pylist([ROW], SCHEMA)), "id")
     rows.update({"id": 1}, {"n": 3})
-    later = {"id": "int64", "N": "float64", "d": pa.decimal128(9, 4), "gone": "int64", "new": "bool"}
+    later = {
+        "id": "int64",
+        "N": "float64",
+        "d": pa.decimal128(9, 4),
+        "gone": "int64",
+        "new": "bool",
+    }
     empty = pa.schema(later).empty_table()
     deltalake.write_deltalake(lake.location, empty, mode="overwrite", schema_mode="overwrite")
     assert current(lake) == {1: {"id": 1, "N": 3.0, "d": ROW["d"], "gone": None, "new": None}}

@@ -74,7 +74,11 @@ def test_a_stored_definition_is_still_read():
 def test_a_damaged_object_is_an_error_and_no_answer(lake, rows):
     rows.upsert(numbered(0, 30))
     sound = raw_objects(rows.table)
-    for damage in (lambda b: b"JUNK" + b[4:], lambda b: b[:-700], lambda b: b[:128] + b"\xff" * 9000):
+    for damage in (
+        lambda b: b"JUNK" + b[4:],
+        lambda b: b[:-700],
+        lambda b: b[:128] + b"\xff" * 9000,
+    ):
         for number, content in enumerate(sound):
             overwrite_object(rows.table, number, damage(content))
         for call in (lambda: current(lake), rows.flush, lambda: rows.upsert(numbered(0, 30))):

@@ -65,7 +65,9 @@ def test_delta_tables_that_cannot_be_flushed_are_refused(tmp_path, cluster, prop
 
 
 def test_deletion_vectors_are_refused(tmp_path, cluster):
-    builder = TableBuilder(tmp_path / "t", numbered(0, 3).schema, features=["columnMapping", "deletionVectors"])
+    builder = TableBuilder(
+        tmp_path / "t", numbered(0, 3).schema, features=["columnMapping", "deletionVectors"]
+    )
     builder.append(numbered(0, 3).cast(builder.schema))
     builder.delete(0, [1])
     with pytest.raises(lo.UnsupportedError, match="deletion vector"):

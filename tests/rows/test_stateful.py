@@ -109,7 +109,9 @@ class Machine:
             if isinstance(self.lake, IcebergLake):
                 assert by_id(table.scan().to_arrow()) == model
             else:
-                named = lo.DeltaTable(self.lake.location, table.version(), properties=self.lake.properties)
+                named = lo.DeltaTable(
+                    self.lake.location, table.version(), properties=self.lake.properties
+                )
                 assert by_id(named.to_pyarrow_table()) == model
 
 

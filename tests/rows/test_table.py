@@ -273,7 +273,12 @@ BAD_CALLS = [
 
 
 def test_bad_input_is_refused_before_anything_is_written(lake):
-    fields = [("id", "int64"), pa.field("n", "int32", False), ("text", "string"), ("more", "string")]
+    fields = [
+        ("id", "int64"),
+        pa.field("n", "int32", False),
+        ("text", "string"),
+        ("more", "string"),
+    ]
     given = [{"id": 1, "n": 1, "text": "x" * 600_000}, {"id": 2, "n": 2}]
     lake.create(pa.Table.from_pylist(given, pa.schema(fields)))
     rows = lo.enable_rows(lake.offloaded(), "id", objects=2)

@@ -40,9 +40,9 @@ def test_random_values_of_every_type(lake):
     for number in range(35, 45):
         rows.update({"id": number}, {"c0": given["c0"][number]})
     for number in (0, 36, 100, 199):
-        assert repr(rows.get({"id": number})) == repr(given.slice(number, 1).to_pylist()[0]).replace(
-            "datetime.timezone.utc", "zoneinfo.ZoneInfo(key='UTC')"
-        )
+        assert repr(rows.get({"id": number})) == repr(
+            given.slice(number, 1).to_pylist()[0]
+        ).replace("datetime.timezone.utc", "zoneinfo.ZoneInfo(key='UTC')")
     assert in_order(lo.to_dataset(rows.table).to_table()) == in_order(given)
 
     pending = pinned(source_of(rows.table))

@@ -24,14 +24,22 @@ pub unsafe extern "C" fn offload_scan(call: *mut c_void, input: *const u8, lengt
 /// # Safety
 /// As for [`offload_scan`].
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn offload_write_rows(call: *mut c_void, input: *const u8, length: usize) -> c_int {
+pub unsafe extern "C" fn offload_write_rows(
+    call: *mut c_void,
+    input: *const u8,
+    length: usize,
+) -> c_int {
     unsafe { osd::run_method(call, input, length, rows::write) }
 }
 
 /// # Safety
 /// As for [`offload_scan`].
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn offload_find_row(call: *mut c_void, input: *const u8, length: usize) -> c_int {
+pub unsafe extern "C" fn offload_find_row(
+    call: *mut c_void,
+    input: *const u8,
+    length: usize,
+) -> c_int {
     unsafe { osd::run_method(call, input, length, rows::lookup) }
 }
 
@@ -47,6 +55,10 @@ fn scan(call: &Call, request: &[u8]) -> Result<(), Errno> {
     match lease.run(call, request) {
         Ok(()) => Ok(()),
         Err(Failure::Osd(errno)) => Err(errno),
+        Err(Failure::Stalled) => {
+            osd::log("a worker got no processor time; its call went back to the client");
+            refuse(Status::Busy, "")
+        }
         Err(Failure::Worker(cause)) => {
             osd::log(&cause);
             refuse(Status::WorkerLost, &cause)

@@ -53,7 +53,7 @@ impl Lease {
         let alive = self.worker.take().and_then(|mut worker| worker.is_alive().then_some(worker));
         let mut worker = alive.map_or_else(|| Worker::start(self.config), Ok)?;
         let outcome = worker.run(call, request);
-        if !matches!(outcome, Err(Failure::Worker(_))) {
+        if matches!(outcome, Ok(()) | Err(Failure::Osd(_))) {
             self.worker = Some(worker);
         }
         outcome

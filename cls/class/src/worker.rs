@@ -20,10 +20,15 @@ use crate::osd::{Call, Errno, beside_class};
 /// What each area of shared memory keeps between calls: enough for an ordinary row group.
 const RESIDENT_BYTES: usize = 8 << 20;
 const DEADLINE: Duration = Duration::from_secs(DEADLINE_SECONDS as u64);
+/// A worker that gets less processor time than this in a whole watch is stopped or starved.
+const LEAST_PROGRESS: Duration = Duration::from_millis(5);
+const WATCH: Duration = Duration::from_secs(1);
 
 pub enum Failure {
     /// The OSD could not read the object or take the reply. The worker is sound.
     Osd(Errno),
+    /// The host has no processor time for the worker, so the client had better do the work.
+    Stalled,
     Worker(String),
 }
 
@@ -51,6 +56,7 @@ impl Worker {
         let shared = unsafe { MmapMut::map_mut(&memory)? };
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_write_timeout(Some(DEADLINE))?;
+        socket.set_read_timeout(Some(WATCH))?;
         // With these options Rust uses posix_spawn, so the OSD's address space is not copied.
         let process = Command::new(beside_class(WORKER_NAME))
             .args([CHANNEL_VERSION, &config.memory_mb.to_string(), &config.nice.to_string()])
@@ -68,13 +74,12 @@ impl Worker {
 
     /// Hand over a request, serve the worker's reads, and output its reply.
     pub fn run(&mut self, call: &Call, request: &[u8]) -> Result<(), Failure> {
-        let outcome = self.converse(call, request).map_err(|error| {
-            Failure::Worker(match error.kind() {
-                ErrorKind::WouldBlock | ErrorKind::TimedOut => {
-                    "the worker ran out of time".to_owned()
-                }
-                _ => "the worker crashed, was killed or ran out of memory".to_owned(),
-            })
+        let outcome = self.converse(call, request).map_err(|error| match error.kind() {
+            ErrorKind::ResourceBusy => Failure::Stalled,
+            ErrorKind::WouldBlock | ErrorKind::TimedOut => {
+                Failure::Worker("the worker ran out of time".to_owned())
+            }
+            _ => Failure::Worker("the worker crashed, was killed or ran out of memory".to_owned()),
         })?;
         outcome.map_err(Failure::Osd)
     }
@@ -85,10 +90,7 @@ impl Worker {
         Message::Request { length: request.len() as u32 }.send(&mut self.socket)?;
         let (mut filled, mut read_failure) = (0, None);
         loop {
-            let left =
-                deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
-            self.socket.set_read_timeout(Some(left))?;
-            match Message::receive(&mut self.socket)? {
+            match self.await_message(deadline)? {
                 Message::Read { offset, length } => {
                     let room = self.shared[READ_AREA][filled..].get_mut(..length as usize);
                     let length = call
@@ -113,6 +115,31 @@ impl Worker {
                 _ => return Err(ErrorKind::InvalidData.into()),
             }
         }
+    }
+
+    fn await_message(&mut self, deadline: Instant) -> io::Result<Message> {
+        while Instant::now() < deadline {
+            let before = self.cpu_time()?;
+            match Message::receive(&mut self.socket) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                received => return received,
+            }
+            if self.cpu_time()?.saturating_sub(before) < LEAST_PROGRESS {
+                return Err(ErrorKind::ResourceBusy.into());
+            }
+        }
+        Err(ErrorKind::TimedOut.into())
+    }
+
+    fn cpu_time(&self) -> io::Result<Duration> {
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: each call writes only through the pointer that it is given.
+        let is_read = unsafe {
+            libc::clock_getcpuclockid(self.process.id() as libc::pid_t, &mut clock) == 0
+                && libc::clock_gettime(clock, &mut time) == 0
+        };
+        let time = Duration::new(time.tv_sec as u64, time.tv_nsec as u32);
+        is_read.then_some(time).ok_or(ErrorKind::NotFound.into())
     }
 
     fn release(&self, area: Range<usize>, used: usize) -> io::Result<()> {

@@ -59,7 +59,10 @@ def test_no_extension_is_fetched(shop):
 
 def test_data_frames_filtered_datasets_and_dotted_names(shop):
     tables = {"db.t": shop["t"].filter(pc.field("id") < 5), "f": pd.DataFrame({"id": [3, 9]})}
-    for query in ("select id from db.t join f using (id)", "select db.t.id from db.t semi join f using (id)"):
+    for query in (
+        "select id from db.t join f using (id)",
+        "select db.t.id from db.t semi join f using (id)",
+    ):
         assert lo.sql(query, **tables).to_pydict() == {"id": [3]}
 
 
@@ -127,7 +130,9 @@ def test_threads_and_forked_children_get_their_own_answers(shop):
 
 
 def test_missing_duckdb_names_the_extra():
-    program = "import sys, lakehouse_offload as lo; sys.modules['duckdb'] = None; lo.sql('select 1')"
+    program = (
+        "import sys, lakehouse_offload as lo; sys.modules['duckdb'] = None; lo.sql('select 1')"
+    )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "pip install 'lakehouse-offload[duckdb]'" in result.stderr
 
