@@ -6,15 +6,17 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/build/rust-bin:$(PATH)
 EXTRAS = $(shell sed -n '/^\[project.optional-dependencies\]/,/^\[/s/^\([a-z0-9_-]*\) *=.*/\1/p' pyproject.toml | grep -vx spark | paste -sd, -)
 NATIVE_SOURCES := $(shell find cls -name target -prune -o -name __pycache__ -prune -o -type f -print)
 
-.PHONY: help setup demo test lint bench interop system
+.PHONY: help setup demo test lint bench interop fuzz packaging system
 
 help:
-	@echo "make setup    install what is missing, Ceph's packages included, and build .venv"
-	@echo "make demo     run one query plainly and offloaded, on a throwaway cluster"
-	@echo "make test     run the tests, on a throwaway cluster"
-	@echo "make lint     run ruff, mypy, rustfmt and clippy"
-	@echo "make bench    run the benchmarks"
-	@echo "make interop  run the tests that need Java and jars from Maven"
+	@echo "make setup      install what is missing, Ceph's packages included, and build .venv"
+	@echo "make demo       run one query plainly and offloaded, on a throwaway cluster"
+	@echo "make test       run the tests, on a throwaway cluster"
+	@echo "make lint       run ruff, mypy, rustfmt and clippy"
+	@echo "make bench      run the benchmarks, as root, and update docs/performance.md"
+	@echo "make interop    run the tests that need Java and jars from Maven"
+	@echo "make fuzz       run the fuzz tests at length"
+	@echo "make packaging  test a wheel, a git URL, and Python 3.10 with the lowest dependencies"
 
 setup: .venv/.installed
 
@@ -46,9 +48,19 @@ lint: setup
 	cd cls && cargo clippy --workspace --all-targets -- -D warnings
 
 bench: setup
+	@tools/setup bench
 	.venv/bin/python -m tests.benchmarks $(ARGS)
 
 interop: setup
 	@tools/setup java
 	.venv/bin/python -m pip install --quiet --no-compile --group interop
 	.venv/bin/python -m pytest -m interop $(ARGS)
+
+fuzz: setup
+	cd cls && LAKEHOUSE_OFFLOAD_FUZZ_ITERATIONS=5000000 cargo test --release --package offload-rows
+	LAKEHOUSE_OFFLOAD_FUZZ_ITERATIONS=100000 .venv/bin/python -m pytest --capture=no \
+		tests/placement/test_rgw_encoding.py tests/faults/test_fuzz.py $(ARGS)
+
+packaging: setup
+	.venv/bin/python -m pip install --quiet --no-compile --group packaging
+	.venv/bin/python -m pytest -m packaging $(ARGS)

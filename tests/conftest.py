@@ -1,5 +1,6 @@
 """Fixtures that give tests a real Ceph cluster, and an environment that stays on loopback."""
 
+import importlib.util
 import os
 import shutil
 import uuid
@@ -37,6 +38,8 @@ def unavailable(reason):
 def ceph_installed():
     if missing := missing_programs(s3=True):
         unavailable(f"Ceph is not installed (no {', '.join(missing)}); run `make setup`")
+    if not importlib.util.find_spec("rados"):
+        unavailable("Ceph's `rados` module cannot be imported; run `make setup`")
 
 
 @pytest.fixture(scope="session")

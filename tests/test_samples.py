@@ -14,6 +14,11 @@ EXPECTED = {
     "iceberg_scan": ["57 of 200000 orders are open and above 999"],
     "delta_scan": ["57 orders are open and above 999", "3 files were never opened"],
     "sql_query": ["BR: 204 orders, 811 items", "JP: 194 orders, 771 items", "largest: 180983"],
+    "row_updates": [
+        "order 7 is lost, and order 8 is None",
+        "pending: 2 lost orders, of which other engines see 0",
+        "flushed: other engines see 2",
+    ],
     "polars_query": [
         "BR: 204 orders, 811 items",
         "DE: 201 orders, 809 items",
@@ -46,9 +51,15 @@ def offloaded_by(name, folder, *arguments):
     return int(re.search(r"^row groups: (\d+) in OSDs", ended.stdout, re.MULTILINE)[1])
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - {"row_updates"}))
 def test_without_ceph(name, tmp_path):
     assert offloaded_by(name, tmp_path) == 0
+
+
+def test_row_updates_say_that_they_need_ceph(tmp_path):
+    ended = run("row_updates", tmp_path)
+    assert ended.returncode == 1
+    assert ended.stderr.startswith("Row objects need Ceph")
 
 
 @pytest.mark.parametrize("name", EXPECTED)

@@ -18,9 +18,7 @@ _TYPES = {pa.int32(): "int", pa.int64(): "bigint", pa.string(): "text", pa.date3
 @contextmanager
 def postgres_with(rows, key):
     """Give a connection to a server whose table `t` holds `rows`."""
-    programs = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
-    if programs is None:
-        raise SystemExit("PostgreSQL is not installed; install the package postgresql")
+    programs = max(Path("/usr/lib/postgresql").glob("*/bin"))
     user = "postgres" if os.getuid() == 0 else None  # It refuses to run as root.
     with tempfile.TemporaryDirectory() as folder:
         if user:

@@ -6,11 +6,7 @@ with each other are taken in turns.
 
 import random
 import statistics
-import subprocess
-import sys
 import time
-import uuid
-from pathlib import Path
 
 import deltalake
 import pyarrow as pa
@@ -32,11 +28,10 @@ ROW_BYTES = 300
 """About what one of these rows takes in its slot."""
 
 
-def measure_rows(cluster, scratch):
-    """Return the figures as a Markdown table."""
-    orders = _orders(Path(scratch))
-    folder = cluster.cephfs / f"rows-{uuid.uuid4().hex[:8]}"
-    sides = [_measured(kind(cluster, scratch, folder), orders) for kind in (Iceberg, Delta)]
+def run(lab, runs):
+    orders = pa.concat_tables(parts_of(lab.tpch("orders"))).combine_chunks()
+    lab.make_cold("unshaped")
+    sides = [_measured(kind(lab), orders, runs) for kind in (Iceberg, Delta)]
     postgres = _of_postgres(orders)
     lines = []
 
@@ -73,10 +68,10 @@ def measure_rows(cluster, scratch):
 
 
 class Iceberg:
-    def __init__(self, cluster, scratch, folder):
-        self.properties, self._folder = cluster.properties, folder
-        uri = f"sqlite:///{scratch}/{folder.name}.db"
-        self._catalog = pyiceberg.catalog.load_catalog("rows", uri=uri, warehouse=str(folder))
+    def __init__(self, lab):
+        self.properties = lab.cluster.properties
+        uri, warehouse = f"sqlite:///{lab.scratch}/rows.db", str(lab.cluster.cephfs / "rows")
+        self._catalog = pyiceberg.catalog.load_catalog("rows", uri=uri, warehouse=warehouse)
         self._catalog.create_namespace("bench")
 
     def create(self, name, rows):
@@ -96,8 +91,8 @@ class Iceberg:
 
 
 class Delta:
-    def __init__(self, cluster, scratch, folder):
-        self.properties, self._folder = cluster.properties, folder
+    def __init__(self, lab):
+        self.properties, self._folder = lab.cluster.properties, lab.cluster.cephfs / "rows"
 
     def create(self, name, rows):
         lo.write_deltalake(self._folder / name, rows, properties=self.properties)
@@ -113,13 +108,13 @@ class Delta:
         return table.to_pyarrow_table(filters=FILTER, engine="datafusion")
 
 
-def _measured(side, orders):
+def _measured(side, orders, runs):
     rng = random.Random(0)
 
     def some(count):
         return orders.take(rng.sample(range(orders.num_rows), count))
 
-    times = _in_turns([some(1) for _ in range(3)], library=side.library_change(orders))
+    times = _in_turns([some(1) for _ in range(runs)], library=side.library_change(orders))
     plain, empty, table = (side.create(name, orders) for name in ("plain", "empty", "pending"))
     lo.enable_rows(empty, [KEY])
     rows = lo.enable_rows(table, [KEY])
@@ -181,14 +176,6 @@ def _in_turns(inputs, **calls):
             call(given)
             seconds[name].append(time.perf_counter() - started)
     return {name: statistics.median(taken) for name, taken in seconds.items()}
-
-
-def _orders(scratch):
-    if not (path := scratch / "orders.parquet").exists():
-        program = Path(sys.executable).with_name("tpchgen-cli")
-        options = ["--scale-factor", "1", "--tables", "orders", "--output-dir", scratch]
-        subprocess.run([program, "parquet", *options], check=True, capture_output=True)
-    return pa.concat_tables(parts_of(path)).combine_chunks()
 
 
 def _changed(rows):
