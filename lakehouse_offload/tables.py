@@ -32,9 +32,8 @@ def offload(table: Any, properties: Properties = None) -> Any:
 
 def source_of(table: Any) -> Source:
     """Return what a read of a table, or of one of our datasets, sees now."""
-    if isinstance(table, SourceDataset):
-        return table.source
-    return offload(table).source()
+    source: Source = table.source if isinstance(table, SourceDataset) else offload(table).source()
+    return source
 
 
 def to_dataset(table: Any) -> SourceDataset:

@@ -51,10 +51,9 @@ def query_arguments(command: Callable[..., None]) -> Callable[..., None]:
         opened = open_table(table, version=number)
         source = source_of(opened) if at is None else _source_at(opened, at.strip(), number)
         names = [name.strip() for listed in select for name in listed.split(",") if name.strip()]
-        output = select_columns(source, names or ["*"])
         order = [name.partition(".")[0] for name in names]
         output = sorted(
-            output,
+            select_columns(source, names or ["*"]),
             key=lambda column: order.index(column.name) if column.name in order else len(order),
         )
         command(FilteredScan(source, output, _row_filter(opened, source, where), limit), **others)

@@ -16,7 +16,8 @@ _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 _FORMS = {
     "number": "as a number, such as 12 or 3.5",
     "bool": "as true or false",
-    "instant": "in ISO form, such as 2024-02-29 or 2024-02-29T13:45:00, with Z or an offset if it has a zone",
+    "instant": "in ISO form, such as 2024-02-29 or 2024-02-29T13:45:00, "
+    "with Z or an offset if it has a zone",
     "time64": "in ISO form, such as 13:45:00",
     "binary": "in hexadecimal, or as a UUID",
 }

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_offload.scan.columns import Column, Path, find_column
+from lakehouse_offload.scan.predicate import Value
 from lakehouse_offload.scan.statistics import UNKNOWN, Bounds
-from lakehouse_offload.scan.values import Value, to_values
+from lakehouse_offload.scan.values import to_values
 
 _TIE_BREAKERS = (b"\x7f", "\ufffd".encode(), "\U0010ffff".encode())
 _FLOAT32_ERROR = 2.0**-23

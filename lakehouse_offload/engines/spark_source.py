@@ -49,7 +49,7 @@ def spark_frame(scan: PortableScan, session: SparkSession | None) -> DataFrame:
     (folder / _FILTERS_FILE).write_bytes(pickle.dumps([]))
     name = f"lakehouse_offload_{uuid.uuid4().hex}"
 
-    class OffloadedSource(DataSource):
+    class OffloadedSource(DataSource):  # type: ignore[misc]
         @classmethod
         def name(cls) -> str:
             return name
@@ -65,7 +65,7 @@ def spark_frame(scan: PortableScan, session: SparkSession | None) -> DataFrame:
     return session.read.format(name).load().where(col(_HIDDEN).isNull()).drop(_HIDDEN)
 
 
-class OffloadedReader(DataSourceReader):
+class OffloadedReader(DataSourceReader):  # type: ignore[misc]
     def __init__(self, folder: Path, schema: pa.Schema) -> None:
         self._folder, self._schema = folder, schema
         self._filters: list[Filter] = []

@@ -53,7 +53,7 @@ def unused_names(
     connection: Connection, pool: dict[str, Any], namespace: str, osds: Collection[int]
 ) -> dict[int, ObjectName]:
     """Return a name for each of `osds` that is a primary in the pool, an entry of the OSD map."""
-    missing, primaries = set(osds), set()
+    missing, primaries = set(osds), set[int]()
     for group in range(pool["pg_num"]):
         if missing <= primaries:
             break

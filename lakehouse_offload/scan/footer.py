@@ -41,7 +41,7 @@ class ParquetFile:
     ) -> None:
         self.location = location
         with decoding(location):
-            self.native = _parsed(thrift, checksums)
+            self.native: _native.Footer = _parsed(thrift, checksums)
             self.schema_key = self.native.schema_key
         self.row_groups: list[RowGroup] = []
         self.row_count = 0

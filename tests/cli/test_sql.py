@@ -6,7 +6,10 @@ from click.testing import CliRunner
 from lakehouse_offload.cli.main import cli
 from tests.lakes import DeltaLake, IcebergLake, numbered
 
-QUERY = "select part, sum(id) as total\r\nfrom db.t\r\nwhere id < 4 and text <> 'é' group by 1 order by 1;"
+QUERY = (
+    "select part, sum(id) as total\r\nfrom db.t\r\n"
+    "where id < 4 and text <> 'é' group by 1 order by 1;"
+)
 ANSWER = "part,total\np0,3\np1,1\np2,2\n"
 
 
@@ -29,8 +32,8 @@ def run(lakes):
 def test_a_catalog_table_joins_a_path_and_a_named_table(run, lakes):
     path = lakes[1].location
     query = (
-        f"with c as (from d where id < 3) select count(*) as n from db.t join '{path}' p using (id) "
-        "join c using (id)"
+        f"with c as (from d where id < 3) select count(*) as n from db.t join '{path}' p "
+        "using (id) join c using (id)"
     )
     assert run(query, "-t", f"d={path}").output == "n\n3\n"
 

@@ -45,7 +45,7 @@ def keep_flushing(rows, stop):
 
 
 def flush_until_killed(rows, target, calls):
-    """Die when the function `target`, a dotted path from the flush module, has returned so often."""
+    """Die when `target`, a dotted path from the flush module, has returned so often."""
     *path, name = target.split(".")
     owner = reduce(getattr, path, flush)
     original, left = getattr(owner, name), iter(range(calls - 1, -1, -1))

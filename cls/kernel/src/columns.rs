@@ -128,7 +128,8 @@ impl Columns {
             let leaves =
                 self.chunk_keys(column).into_iter().map(leaf).collect::<Result<Vec<_>>>()?;
             let field = self.file_schema.root_schema().get_fields()[plan.root as usize].clone();
-            reader = Some(Decoder::open(field, &leaves, selection, batch_rows, takes_codes)?);
+            let decoder = Decoder::open(field, &leaves, selection, batch_rows, takes_codes)?;
+            reader = Some(Box::new(decoder));
         }
         Ok(Stream::Decoded {
             reader,
@@ -149,7 +150,12 @@ fn target_of<'a>(leaf: u32, source: &Source, target: &'a DataType) -> Option<&'a
 
 enum Stream {
     Kept(ArrayRef),
-    Decoded { reader: Option<Decoder>, plan: Column, target: DataType, conformer: Arc<Conformer> },
+    Decoded {
+        reader: Option<Box<Decoder>>,
+        plan: Column,
+        target: DataType,
+        conformer: Arc<Conformer>,
+    },
 }
 
 impl Stream {

@@ -95,8 +95,8 @@ class Grouping:
                 mark = int(number)
             case _:
                 raise _UnpushableError
-        names = node["qname"]["path"][-1], reference.calls.get(mark, {}).get("function_name")
-        name, written = (_SYNONYMS.get(name, name) for name in names)
+        names = node["qname"]["path"][-1], reference.calls.get(mark, {}).get("function_name", "")
+        name, written = (_SYNONYMS.get(name, str(name)) for name in names)
         arguments = [read(one, inputs) for one in node["children"]]
         if name != written or len(arguments) > 1:
             raise _UnpushableError

@@ -171,11 +171,12 @@ def _type_of_column(kind: pa.DataType) -> SqlType:
 
 
 def _constant(node: Node) -> Expression:
-    kind, value = type_of(node["type"]), node.get("value")
+    kind = type_of(node["type"])
     if node["is_null"]:
         return Constant(None, kind)
     if kind == OTHER:
         return Call("", (), OTHER)
+    value = node["value"]
     if isinstance(value, dict):
         value = (value["upper"] << 64) + value["lower"]
     if kind.name == "UUID":

@@ -191,8 +191,9 @@ def _key_of(mark: int, expression: Expression) -> frozenset[Key]:
     if isinstance(expression, Call) and expression.name == "OPERATOR_CAST":
         inner = expression.arguments[0]
         return _key_of(mark, inner) if widening(inner.type, expression.type) == 1 else frozenset()
-    is_key = isinstance(expression, Field) and expression.type.name not in (OTHER.name, *FLOATS)
-    return frozenset([Key(mark, expression)] if is_key else [])
+    if isinstance(expression, Field) and expression.type.name not in (OTHER.name, *FLOATS):
+        return frozenset([Key(mark, expression)])
+    return frozenset()
 
 
 def _lineage(expression: Node, inputs: _Columns) -> _Lineage:

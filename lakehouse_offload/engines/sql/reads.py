@@ -76,10 +76,11 @@ class TableRead:
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         if self.held is not None:
-            return iter(self.held)
-        if self.source is None:
-            return iter(self.table.dataset.to_batches(columns=self.names))
-        return self.scan().batches()
+            yield from self.held
+        elif self.source is None:
+            yield from self.table.dataset.to_batches(columns=self.names)
+        else:
+            yield from self.scan().batches()
 
     def _push_limit(self, access: Access) -> None:
         node = access.consumer

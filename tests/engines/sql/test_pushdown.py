@@ -23,7 +23,8 @@ PUSHED = {
     "select sum(price * (1 - price)), avg(price), avg(-id) from t": "Aggregate: sum, avg, avg",
     "select shop, avg(price), mean(size) from t group by 1": "Aggregate: avg, mean by shop",
     "select sum(price / 4 * 0), sum(weight), sum(size) from t": "Aggregate: sum, sum, sum",
-    "select tag, min(item), max(tag), max(t.at) from t group by all": "Aggregate: min, max, max by tag",
+    "select tag, min(item), max(tag), max(t.at) from t group by all":
+        "Aggregate: min, max, max by tag",
     "select month(day), count(shop) from t group by cube (1)": "Aggregate: count by day",
     "select shop, count(*) n from t group by 1 having n > 571": "Aggregate: count(*) by shop",
     "select shop, sum(sum(id)) over (order by shop) from t group by shop": "Aggregate: sum by shop",
@@ -32,11 +33,16 @@ PUSHED = {
     'select "sum(id)", s from (select sum(id) from t) s': "Aggregate: sum",
     "select (select max(t.price) from t), 1": "Aggregate: max",
     "select * from t order by weight desc, id limit 3": "Top-N: 3 by weight desc, id",
-    "select id from t order by tag desc, item, size limit 2 offset 3": "Top-N: 5 by tag desc, item, size",
-    "select id from t join shops using (shop) where city = 'Oslo'": "Join filter: shop in shops.shop (2 keys, as an exact set)",
-    "select id from t where shop in (select shop from shops where city = 'Rome')": "Join filter: shop in shops.shop (0 keys, as an exact set)",
-    "select a.id from t a join t b on a.id = b.id where b.shop < 4": "Join filter: id in b.id (1,715 keys, as a Bloom filter)",
-    "select a.id from t a join t b on a.id = b.id where b.day < '2026-02-01'": "Join filter: id in b.id (1,240 keys, as a range)",
+    "select id from t order by tag desc, item, size limit 2 offset 3":
+        "Top-N: 5 by tag desc, item, size",
+    "select id from t join shops using (shop) where city = 'Oslo'":
+        "Join filter: shop in shops.shop (2 keys, as an exact set)",
+    "select id from t where shop in (select shop from shops where city = 'Rome')":
+        "Join filter: shop in shops.shop (0 keys, as an exact set)",
+    "select a.id from t a join t b on a.id = b.id where b.shop < 4":
+        "Join filter: id in b.id (1,715 keys, as a Bloom filter)",
+    "select a.id from t a join t b on a.id = b.id where b.day < '2026-02-01'":
+        "Join filter: id in b.id (1,240 keys, as a range)",
 }  # fmt: skip
 HELD_BACK = {
     "select id from t where item collate nocase = 'item 3'": "Filter",
@@ -59,14 +65,17 @@ HELD_BACK = {
     "select (select count(*) from t where id = length(city)) from shops": "Aggregate",
     "select id from t left join shops on t.shop = shops.shop and city = 'Oslo'": "Join filter",
     "select id from t anti join (from shops where city = 'Oslo') using (shop)": "Join filter",
-    "select shop in (select shop from t) from shops where city = 'Oslo' union all select null": "Join filter",
-    "select id from (from t limit 9) join shops using (shop) where city = 'Oslo'": "Join filter: shop in shops",
+    "select shop in (select shop from t) from shops where city = 'Oslo' union all select null":
+        "Join filter",
+    "select id from (from t limit 9) join shops using (shop) where city = 'Oslo'":
+        "Join filter: shop in shops",
 }  # fmt: skip
 UNUSUAL = [
     "with t as (select * from t where id < 3) select count(*) from t",
     "select * from (with shops as (select 1 as shop) select * from shops), shops",
     "with recursive r(n) as (select 1 union select id + 1 from t, r where id = n and n < 5) from r",
-    "with c as not materialized (from t) select a.id, b.item from c a, c b where a.id = 1 and b.id = 2",
+    "with c as not materialized (from t) "
+    "select a.id, b.item from c a, c b where a.id = 1 and b.id = 2",
     "pivot shops on city using sum(shop)",
     "select * from shops pivot (count(*) for city in ('Oslo', 'Lima'))",
     "unpivot (select min(id), max(id) from t) on columns(*)",
