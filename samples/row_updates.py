@@ -14,20 +14,20 @@ with open_playground() as play:
     rows = lo.enable_rows(table, key=["id"])
 
     # Each of these is one call to an OSD. No file is rewritten, and nothing is committed.
-    rows.update({"id": 7}, {"status": "lost"})
-    rows.upsert([{"id": -1, "customer": 3, "status": "lost", "items": 1, "total": 9.5}])
+    rows.update({"id": 7}, {"status": "refunded"})
+    rows.upsert([{"id": -1, "customer": 3, "status": "refunded", "items": 1, "total": 9.5}])
     rows.delete({"id": 8})
     print(f"order 7 is {rows.get({'id': 7})['status']}, and order 8 is {rows.get({'id': 8})}")
 
-    def lost_for_other_engines() -> int:
+    def others_see() -> int:
         plain = load_catalog(play.catalog.name, **play.catalog.properties)
-        return len(plain.load_table("shop.orders").scan("status = 'lost'").to_arrow())
+        return len(plain.load_table("shop.orders").scan("status = 'refunded'").to_arrow())
 
     with lo.profile() as profile:
-        lost = table.scan("status = 'lost'").count()
-    print(f"pending: {lost} lost orders, of which other engines see {lost_for_other_engines()}")
+        refunded = table.scan("status = 'refunded'").count()
+    print(f"pending: {refunded} refunded orders, of which other engines see {others_see()}")
     rows.flush()
-    print(f"flushed: other engines see {lost_for_other_engines()}")
+    print(f"flushed: other engines see {others_see()}")
 
     lo.disable_rows(table)
     print_profile(profile)

@@ -13,10 +13,10 @@ SAMPLES = Path(__file__).parent.parent / "samples"
 EXPECTED = {
     "iceberg_scan": ["57 of 200000 orders are open and above 999"],
     "delta_scan": ["57 orders are open and above 999", "3 files were never opened"],
-    "sql_query": ["BR: 204 orders, 811 items", "JP: 194 orders, 771 items", "largest: 180983"],
+    "sql_query": ["BR: 204 orders, 811 items", "JP: 194 orders, 771 items", "largest: 80980"],
     "row_updates": [
-        "order 7 is lost, and order 8 is None",
-        "pending: 2 lost orders, of which other engines see 0",
+        "order 7 is refunded, and order 8 is None",
+        "pending: 2 refunded orders, of which other engines see 0",
         "flushed: other engines see 2",
     ],
     "polars_query": [

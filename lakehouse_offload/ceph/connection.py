@@ -129,7 +129,11 @@ def connect(settings: Settings) -> Connection:
             try:
                 _connections[key] = Connection(settings)
             except CephError as error:
-                _failures[key] = time.monotonic(), error
+                # A copy, because the traceback would keep the caller's open files alive.
+                _failures[key] = (
+                    time.monotonic(),
+                    CephError(error.reason, error.remedy, error.errno),
+                )
                 raise
         return _connections[key]
 

@@ -1,7 +1,9 @@
 """`lakehouse-offload sql`: run a query, or show what it pushes to storage."""
 
 import sys
+from contextlib import nullcontext, suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import click
 
@@ -54,7 +56,7 @@ def sql(
         query = _decoded(file.read_bytes() if file else sys.stdin.buffer.read())
     asked, text = entry.split_explain(query or "")
     analyze, explain = analyze or asked == "analyze", explain or asked == "plan"
-    tables = {name: open_table(table) for name, table in _tables(text, aliases).items()}
+    tables = _open_tables(text, aliases)
     prefix = "EXPLAIN ANALYZE " if analyze else "EXPLAIN " if explain else ""
     rows = entry.run(prefix + text, tables)
     if not prefix:
@@ -74,20 +76,22 @@ def _decoded(data: bytes) -> str:
         raise InvalidInputError(f"the query is not UTF-8 ({error}); save it as UTF-8") from error
 
 
-def _tables(query: str, aliases: tuple[str, ...]) -> dict[str, str]:
-    """Return each name in the query that stands for a TABLE."""
+def _open_tables(query: str, aliases: tuple[str, ...]) -> dict[str, Any]:
+    """Return the table for each name in the query that stands for a TABLE."""
     require("duckdb", "duckdb")
-    from lakehouse_offload.engines.sql.syntax import table_names
+    from lakehouse_offload.engines.sql.names import table_names
 
     tables = {}
     for alias in aliases:
         name, separator, table = (part.strip() for part in alias.partition("="))
         if not (name and separator and table):
             raise click.BadParameter("write it as NAME=TABLE", param_hint="--table")
-        tables[name] = table
-    for name in table_names(query):
+        tables[name] = open_table(table)
+    certain, possible = table_names(query)
+    for name in dict.fromkeys(certain + possible):
         if name.lower() not in map(str.lower, tables) and _is_ours(name):
-            tables[name] = name
+            with nullcontext() if name in certain else suppress(InvalidInputError):
+                tables[name] = open_table(name)
     return tables
 
 

@@ -1,5 +1,6 @@
 """pyiceberg's catalogs, handing out tables whose scans are offloaded."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,8 @@ from lakehouse_offload.iceberg.mixins import mix_into
 from lakehouse_offload.iceberg.table import OffloadedTable, with_settings
 from lakehouse_offload.iceberg.transaction import AlignedTransaction
 from lakehouse_offload.settings import Settings, suggestion
+
+_URI_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*@")
 
 
 class OffloadedCatalog(Catalog):
@@ -74,13 +77,18 @@ def load_catalog(name: str | None = None, **properties: Any) -> OffloadedCatalog
                 f"unknown catalog {name!r}: describe it in .pyiceberg.yaml or pass its `uri`"
                 f"{suggestion(name, config.get_known_catalogs())}"
             )
-        raise error_like(InvalidInputError, type(error), message) from error
+        raise _without_password(InvalidInputError, error, message) from None
     except Exception as error:  # each kind of catalog fails with its own client's errors
         message = f"cannot reach catalog {name!r}: {error}"
-        raise error_like(UnreadableError, type(error), message) from error
+        raise _without_password(UnreadableError, error, message) from None
     catalog = mix_into(plain, OffloadedCatalog)  # type: ignore[type-abstract]
     catalog.offload_settings = settings
     return catalog
+
+
+def _without_password(ours: type, cause: Exception, message: str) -> OffloadError:
+    """Libraries quote a catalog's URI in their errors, so the cause is not chained either."""
+    return error_like(ours, type(cause), _URI_PASSWORD.sub(r"\1***@", message))
 
 
 @contextmanager

@@ -63,10 +63,11 @@ Rows: TypeAlias = pa.Table | pa.RecordBatchReader
 class AlignedTransaction(Transaction):
     """`upsert` is pyiceberg's own, which is built on `overwrite` and `append`."""
 
+    _has_flushed = False
+
     def __init__(self, table: Table, settings: Settings) -> None:
         super().__init__(table)
         self.offload_settings = settings
-        self._has_flushed = False
 
     def upsert(self, *args: Any, **kwargs: Any) -> UpsertResult:
         self._flush_once()

@@ -74,7 +74,9 @@ def existing_objects(
         names = (
             ObjectName(pool, namespace, entry.key)
             for position, entry in listed
-            if not entry.locator and (position < _LISTED_IN_FULL or position % _SAMPLE_STEP == 0)
+            if position < _LISTED_IN_FULL or position % _SAMPLE_STEP == 0
+            # The binding hides an object's locator, without which a call would not find it.
+            if "locator=None" in str(entry)
         )
         return _one_for_each(connection, names, set(osds))
 

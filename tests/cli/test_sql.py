@@ -60,6 +60,12 @@ def test_other_statements_find_their_tables(query, run):
     assert "id" in result.output
 
 
+def test_a_result_is_copied_to_a_file(run, lakes, tmp_path):
+    rows = f"select t.id, d.part from '{lakes[1].location}' d, db.t where t.id = d.id and t.id = 4"
+    assert run(f"copy ({rows}) to '{tmp_path}/out.csv'").exit_code == 0
+    assert (tmp_path / "out.csv").read_text() == "id,part\n4,p1\n"
+
+
 @pytest.mark.parametrize(
     ("arguments", "line"),
     [

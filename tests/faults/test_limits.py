@@ -59,7 +59,8 @@ def test_100_000_values_and_2_000_ors(tables, read):
 
 
 def test_a_filter_too_large_for_a_request_runs_in_the_client(tables):
-    wanted = ["row 000", *(f"{n:01000}" for n in range(17_000))]
+    # Within the column's bounds, so that statistics drop none of them.
+    wanted = ["row 000", *(f"row 001{n:01000}" for n in range(17_000))]
     table = lo.offload(tables["iceberg"], {"offload.mode": "auto"})
     with lo.profile() as profile:
         assert len(table.scan(In("text", wanted)).to_arrow()) == 14

@@ -40,7 +40,10 @@ pub fn drop_inheritance() -> io::Result<()> {
         let mut none = std::mem::zeroed();
         libc::sigemptyset(&mut none);
         libc::sigprocmask(libc::SIG_SETMASK, &none, std::ptr::null_mut());
-        libc::signal(libc::SIGALRM, libc::SIG_DFL);
+        // Under seccomp, `abort` ends in a fault, on which Rust's own handler would loop.
+        for signal in [libc::SIGALRM, libc::SIGSEGV, libc::SIGBUS] {
+            libc::signal(signal, libc::SIG_DFL);
+        }
     }
     Ok(())
 }

@@ -132,12 +132,18 @@ class Database:
             result = self._connection.sql(query)
             return pa.table({}) if result is None else result.to_arrow_table()
 
-    def trees(self, query: str) -> list[Node]:
-        """Return the parse tree of each SELECT in a text, unchecked."""
+    def trees(self, query: str) -> tuple[list[Node], list[str]]:
+        """Return the parse tree of each SELECT in a text, unchecked, and its other statements."""
         with _translated():
             statements = self._connection.extract_statements(query)
-        found = (self._row("SELECT json_serialize_sql($1)", one.query)[0] for one in statements)
-        return [tree for text in found for tree in json.loads(text).get("statements", ())]
+        trees, others = [], []
+        for statement in statements:
+            found = json.loads(self._row("SELECT json_serialize_sql($1)", statement.query)[0])
+            if found["error"]:
+                others.append(statement.query)
+            else:
+                trees += found["statements"]
+        return trees, others
 
     def close(self) -> None:
         self._connection.close()

@@ -8,12 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lakehouse_offload.engines.sql.database import (
-    Database,
-    Node,
-    UnrecognisedError,
-    reused_database,
-)
+from lakehouse_offload.engines.sql.database import Database, Node, UnrecognisedError
 from lakehouse_offload.engines.sql.tables import Table
 
 FIRST_MARK = 4 * 10**15
@@ -52,15 +47,6 @@ def name_of(table_node: Node) -> str:
     return ".".join(table_node["qualified_name"]["path"])
 
 
-def table_names(query: str) -> list[str]:
-    """Return the names in the FROM clauses of a text's queries, other than those of CTEs."""
-    with reused_database() as database:
-        nodes = list(nodes_in(database.trees(query)))
-    ctes = _cte_names(nodes)
-    names = (name_of(node) for node in nodes if node["type"] == "BASE_TABLE")
-    return [name for name in names if name.lower() not in ctes]
-
-
 def nodes_in(tree: Any, into_subqueries: bool = True) -> Iterator[Node]:
     """Yield each expression, table and query of a tree, parents first."""
     pending = [tree]
@@ -83,7 +69,7 @@ class Syntax:
         tables = {name.lower(): name for name in given}
         if any(node["type"] == "SHOW_REF" for node in nodes):
             raise UnrecognisedError("it describes a table")
-        if _cte_names(nodes) & tables.keys():
+        if cte_names(nodes) & tables.keys():
             raise UnrecognisedError("a CTE has the name of a table")
         named = (node for node in nodes if node["type"] == "BASE_TABLE")
         ours = [node for node in named if name_of(node).lower() in tables]
@@ -170,7 +156,7 @@ class Syntax:
                 item["alias"] = text.removeprefix("SELECT ")
 
 
-def _cte_names(nodes: list[Node]) -> set[str]:
+def cte_names(nodes: list[Node]) -> set[str]:
     return {
         cte["key"].lower() for node in nodes if "cte_map" in node for cte in node["cte_map"]["map"]
     }
