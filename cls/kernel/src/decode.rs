@@ -6,7 +6,7 @@ use arrow_array::{Array, ArrayRef};
 use arrow_buffer::BooleanBuffer;
 use arrow_schema::{DataType, FieldRef, Fields, TimeUnit};
 use bytes::Bytes;
-use offload_protocol::Chunk;
+use offload_protocol::{Chunk, Codec};
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowGroups, RowSelection};
 use parquet::arrow::{ProjectionMask, parquet_to_arrow_field_levels, parquet_to_arrow_schema};
 use parquet::basic::Type;
@@ -20,6 +20,7 @@ use crate::footer::{empty_metadata, parquet_codec, schema_of};
 use crate::picks::{Picker, can_pick};
 use crate::strings::{StringReader, can_build};
 use crate::thin::ThinPages;
+use crate::unzstd::ZstdPages;
 use crate::{Error, Result};
 
 /// A leaf to decode: its chunk, and the type that its values will end up as, if they are used.
@@ -89,11 +90,14 @@ impl Decoder {
 
 impl Leaf<'_> {
     fn pages(&self, column: &ColumnDescPtr, rows: usize) -> ParquetResult<Box<dyn PageReader>> {
+        let is_zstd = self.chunk.codec == Codec::Zstd;
+        let codec = if is_zstd { Codec::Uncompressed } else { self.chunk.codec };
         let chunk = ColumnChunkMetaData::builder(column.clone())
-            .set_compression_codec(parquet_codec(self.chunk.codec))
+            .set_compression_codec(parquet_codec(codec))
             .set_total_compressed_size(self.bytes.len() as i64)
             .build()?;
-        Ok(Box::new(SerializedPageReader::new(Arc::new(self.bytes.clone()), &chunk, rows, None)?))
+        let pages = SerializedPageReader::new(Arc::new(self.bytes.clone()), &chunk, rows, None)?;
+        Ok(if is_zstd { Box::new(ZstdPages(pages)) } else { Box::new(pages) })
     }
 }
 

@@ -18,6 +18,7 @@ pub mod seal;
 mod statistics;
 mod strings;
 mod thin;
+mod unzstd;
 mod values;
 
 pub use chunks::Input;

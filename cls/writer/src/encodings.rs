@@ -5,8 +5,10 @@
 
 use parquet::arrow::arrow_writer::ArrowColumnChunk;
 
-/// A smaller dictionary costs too little to be worth a trial.
-const MIN_DICTIONARY_BYTES: u64 = 32 << 10;
+/// A dictionary is worth a trial from this size on. In a wide table all chunks are small, so it is
+/// also from a lesser size on, if it takes a third of its chunk.
+const LARGE_DICTIONARY_BYTES: u64 = 32 << 10;
+const MIN_DICTIONARY_BYTES: u64 = 1 << 10;
 /// Plain pages may be this much larger and still be chosen, for they can be skipped.
 const PLAIN_ALLOWANCE: f64 = 1.05;
 
@@ -14,7 +16,8 @@ pub fn has_large_dictionary(chunk: &ArrowColumnChunk) -> bool {
     // The pages have no offsets yet, but the dictionary is what the data pages leave of the size.
     let pages = chunk.close().offset_index.iter().flat_map(|index| index.page_locations());
     let data_bytes: u64 = pages.map(|page| page.compressed_page_size as u64).sum();
-    stored_bytes(chunk) >= data_bytes + MIN_DICTIONARY_BYTES
+    let enough = (data_bytes / 2).clamp(MIN_DICTIONARY_BYTES, LARGE_DICTIONARY_BYTES);
+    stored_bytes(chunk) >= data_bytes + enough
 }
 
 pub fn prefers_plain(coded: &ArrowColumnChunk, plain: &ArrowColumnChunk) -> bool {
