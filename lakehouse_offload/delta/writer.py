@@ -31,8 +31,8 @@ from lakehouse_offload.errors import (
 from lakehouse_offload.scan.columns import Column, find_column
 from lakehouse_offload.scan.source import FileTask
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.storage.outputs import OutputStore, store_for_delta
 from lakehouse_offload.writing.files import FileLayout, codec_named, size_setting
+from lakehouse_offload.writing.outputs import OutputStore, store_for_delta
 from lakehouse_offload.writing.partitions import Partition
 from lakehouse_offload.writing.table import (
     Change,

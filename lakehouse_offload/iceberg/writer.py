@@ -22,8 +22,8 @@ from lakehouse_offload.scan.columns import Column, Path
 from lakehouse_offload.scan.source import FileTask
 from lakehouse_offload.scan.values import to_values
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.storage.outputs import OutputStore, store_for_iceberg
 from lakehouse_offload.writing.files import FileLayout, codec_named, number_setting
+from lakehouse_offload.writing.outputs import OutputStore, store_for_iceberg
 from lakehouse_offload.writing.partitions import Partition
 from lakehouse_offload.writing.sort import values_at
 from lakehouse_offload.writing.statistics import leaves_of

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lakehouse_offload import _native
 from lakehouse_offload.ceph.class_install import SETTINGS_NAME, class_files
-from lakehouse_offload.storage.output_store import UnwritableError
+from lakehouse_offload.writing.output_store import UnwritableError
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _STEPS_NAME = "INSTALL.md"

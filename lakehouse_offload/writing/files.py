@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from lakehouse_offload import _native
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.scan.columns import FIELD_ID_KEY, Column, Path, child_fields, nested_type
-from lakehouse_offload.storage.outputs import OutputStore
+from lakehouse_offload.writing.outputs import OutputStore
 from lakehouse_offload.writing.statistics import LeafStatistics, file_statistics, leaves_of
 
 _CODECS = ("uncompressed", "snappy", "gzip", "brotli", "zstd", "lz4")

@@ -14,9 +14,9 @@ import pyarrow as pa
 from lakehouse_offload.errors import ConflictError, OffloadError
 from lakehouse_offload.scan.source import FileTask, Source
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.storage.outputs import OutputStore
 from lakehouse_offload.writing.conform import conformed
 from lakehouse_offload.writing.files import FileLayout, WrittenFile, write_files
+from lakehouse_offload.writing.outputs import OutputStore
 from lakehouse_offload.writing.partitions import Partition, by_partition
 
 _COMMIT_ATTEMPTS = 12

@@ -14,7 +14,7 @@ import lakehouse_offload as lo
 from lakehouse_offload.ceph.connection import connect
 from lakehouse_offload.placement.rgw import Striping, rgw_placement
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.storage import s3_outputs
+from lakehouse_offload.writing import s3_outputs
 from tests.gateway import MIB, Gateway
 from tests.lakes import LAKES, DeltaLake, incompressible, numbered
 from tests.sides import assert_same_rows

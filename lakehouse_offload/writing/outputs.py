@@ -6,8 +6,9 @@ from typing import Any
 
 from lakehouse_offload.errors import UnsupportedError
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.storage.local_outputs import LocalStore
-from lakehouse_offload.storage.output_store import (
+from lakehouse_offload.storage.s3_access import S3Access, is_s3
+from lakehouse_offload.writing.local_outputs import LocalStore
+from lakehouse_offload.writing.output_store import (
     DEFAULT_OBJECT_BYTES,
     ListedFile,
     OpenUpload,
@@ -15,7 +16,6 @@ from lakehouse_offload.storage.output_store import (
     OutputStore,
     UnwritableError,
 )
-from lakehouse_offload.storage.s3_access import S3Access, is_s3
 
 __all__ = [
     "DEFAULT_OBJECT_BYTES",
@@ -46,7 +46,7 @@ def store_for_delta(
 def _store(location: str, access: Callable[[], S3Access], settings: Settings | None) -> OutputStore:
     if is_s3(location):
         # Importing boto3 takes longer than many scans do.
-        from lakehouse_offload.storage.s3_outputs import S3Store
+        from lakehouse_offload.writing.s3_outputs import S3Store
 
         return S3Store(access(), settings)
     if re.match(r"(?!file:)[a-z][a-z0-9+.-]*:/", location, re.IGNORECASE):

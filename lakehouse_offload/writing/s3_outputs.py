@@ -17,14 +17,14 @@ from lakehouse_offload.ceph.connection import connect, is_configured
 from lakehouse_offload.errors import InvalidInputError, NotOffloadableError
 from lakehouse_offload.placement.rgw import Striping, rgw_striping
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.storage.output_store import (
+from lakehouse_offload.storage.s3_access import S3Access, split_s3
+from lakehouse_offload.writing.output_store import (
     ListedFile,
     OpenUpload,
     OutputFile,
     OutputStore,
     UnwritableError,
 )
-from lakehouse_offload.storage.s3_access import S3Access, split_s3
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

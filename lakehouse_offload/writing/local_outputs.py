@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lakehouse_offload.storage.output_store import (
+from lakehouse_offload.writing.output_store import (
     DEFAULT_OBJECT_BYTES,
     ListedFile,
     OpenUpload,
