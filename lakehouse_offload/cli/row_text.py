@@ -52,7 +52,7 @@ def _from_text(text: str, column: Column) -> Any:
     if column.children:
         return _from_json(json.loads(text, parse_float=Decimal), column)
     if family == "number":
-        return float(text) if pa.types.is_floating(kind) else Decimal(text)
+        return Decimal(text)
     if family == "bool":
         return _FLAGS[text.lower()]
     if family == "binary":

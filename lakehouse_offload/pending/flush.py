@@ -44,6 +44,8 @@ def flush(objects: RowObjects, latest_writer: Callable[[], TableWriter]) -> Flus
     trimmed = 0
     for _ in commit_attempts(objects.table_name):
         writer = latest_writer()
+        if writer.table_id != objects.definition.table_id:
+            raise replaced_error(objects.table_name)
         flushed = writer.marker(objects.definition.marker) or 0
         require_flushed(flushed, trimmed, objects.table_name)
         headers = objects.each(objects.find)
@@ -66,6 +68,10 @@ def flush(objects: RowObjects, latest_writer: Callable[[], TableWriter]) -> Flus
         objects.write_all(RowWrite.trim(epoch))
         return report
     raise AssertionError("commit_attempts ends by raising")
+
+
+def replaced_error(table_name: str) -> ConflictError:
+    return ConflictError(f"{table_name} was replaced by another table; load it again")
 
 
 def require_flushable(writer: TableWriter, tasks: Sequence[FileTask], doing: str) -> None:

@@ -11,6 +11,7 @@ from lakehouse_offload.delta import pending as delta
 from lakehouse_offload.delta import writer as delta_writer
 from lakehouse_offload.delta.host import storage_options_of
 from lakehouse_offload.delta.source import DeltaSource, reading_log
+from lakehouse_offload.delta.store import TableStore
 from lakehouse_offload.delta.table import DeltaTable
 from lakehouse_offload.errors import InvalidInputError, OffloadError, UnsupportedError
 from lakehouse_offload.iceberg import pending as iceberg
@@ -18,6 +19,7 @@ from lakehouse_offload.iceberg.commit import reloaded
 from lakehouse_offload.iceberg.table import settings_of
 from lakehouse_offload.iceberg.writer import IcebergWriter
 from lakehouse_offload.pending.definition import PROPERTY, Committed, Definition
+from lakehouse_offload.pending.flush import replaced_error
 from lakehouse_offload.rows.homes import CatalogHome, FolderHome, Home
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.table import TableWriter
@@ -117,14 +119,23 @@ class _DeltaFollower(Follower):
         self._table = table
         self._own = delta_writer.reloaded(table)
         self._known: tuple[int, Committed] | None = None
+        self._store = TableStore(table.table_uri, storage_options_of(table) or {})
+        self._stamp = self._commit_stamp()
 
     def position(self) -> object:
         return self._table.version()
 
     def latest(self) -> Committed:
+        # deltalake would go on with a table that was dropped, or add another's commits to it.
+        if self._stamp is None or self._stamp != self._commit_stamp():
+            fresh = delta_writer.reloaded(self._own)
+            if fresh.metadata().id != self._own.metadata().id:
+                raise replaced_error(self._store.root)
+            self._own, self._known = fresh, None
         with reading_log(self._own.table_uri):
             self._own.update_incremental()
         if self._known is None or self._known[0] != self._own.version():
+            self._stamp = self._commit_stamp()
             source = DeltaSource(self._own, self.settings)
             self._known = source.version, delta.committed_of(self._own, source)
         return self._known[1]
@@ -150,3 +161,11 @@ class _DeltaFollower(Follower):
 
     def home(self) -> Home:
         return FolderHome(self.latest().source.root, storage_options_of(self._own))
+
+    def _commit_stamp(self) -> tuple[int, int] | None:
+        """Return the size and time of the loaded version's commit file; None if it is gone."""
+        location = f"{self._store.root}/_delta_log/{self._own.version():020}.json"
+        filesystem, path = self._store.resolve(location)
+        with reading_log(self._store.root):
+            found = filesystem.get_file_info(path)
+        return (found.size, found.mtime_ns) if found.is_file else None

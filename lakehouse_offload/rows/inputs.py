@@ -6,6 +6,7 @@ Arrow would cast text to numbers, cut times to dates and drop unknown fields. No
 import datetime as dt
 import math
 import numbers
+import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
@@ -16,11 +17,16 @@ import pyarrow.compute as pc
 
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.pending.fields import family_of
+from lakehouse_offload.pending.selection import plain_values
 from lakehouse_offload.scan.columns import Column, find_column, is_list, schema_of
 from lakehouse_offload.scan.values import storage_type
 from lakehouse_offload.writing.conform import conformed
 
 _LARGEST_FLOAT32 = 3.4028235677973366e38
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+# Beyond these years there is no Python value, and no partition value in either format.
+_FIRST_DAY, _LAST_DAY = ((day - dt.date(1970, 1, 1)).days for day in (dt.date.min, dt.date.max))
+_UNITS_PER_DAY = {"s": 86_400, "ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9}
 _REFUSED = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
@@ -36,12 +42,27 @@ def key_batch(key: Any, columns: Sequence[Column]) -> pa.RecordBatch:
     return values_batch(key, columns)
 
 
+def key_batches(
+    keys: pa.Table | Sequence[Mapping[str, Any]], columns: Sequence[Column]
+) -> list[pa.RecordBatch]:
+    if not isinstance(keys, pa.Table):
+        return [key_batch(key, columns) for key in keys]
+    if set(keys.column_names) - set(names := [column.name for column in columns]):
+        raise InvalidInputError(
+            f"keys have just the columns {names}; these have {keys.column_names}"
+        )
+    return whole_rows(keys, columns, columns)
+
+
 def values_batch(values: Any, columns: Sequence[Column]) -> pa.RecordBatch:
     """Return some columns, given as a dict, as one row."""
     if not isinstance(values, Mapping):
         raise InvalidInputError(f"give values as a dict by column, not a {type(values).__name__}")
     named = [find_column(columns, (str(name),)) for name in values]
     arrays = [_array([v], column) for v, column in zip(values.values(), named, strict=True)]
+    for array, column in zip(arrays, named, strict=True):
+        if column.children or pa.types.is_temporal(column.type):
+            _check_array(array, column, column.name)
     return pa.RecordBatch.from_arrays(arrays, [column.name for column in named])
 
 
@@ -49,16 +70,39 @@ def as_rows(rows: Any) -> pa.Table | Sequence[Mapping[str, Any]]:
     """Return Arrow data as a table, which can be read again; and dicts as a list of them."""
     if isinstance(rows, Mapping):
         return [rows]
-    if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
+    if isinstance(rows, list | tuple):
+        for row in rows:
+            if not isinstance(row, Mapping):
+                raise InvalidInputError(
+                    f"give each row or key as a dict by column, which {row!r:.80} is not"
+                )
         return rows
     if not hasattr(rows, "__arrow_c_stream__"):
         raise InvalidInputError(
             f"give rows as an Arrow table or dicts, not a {type(rows).__name__}"
         )
     try:
-        return rows if isinstance(rows, pa.Table) else pa.table(rows)
+        table = rows if isinstance(rows, pa.Table) else pa.table(rows)
     except _REFUSED as error:
         raise InvalidInputError(f"cannot read the rows: {error}") from error
+    # A pandas frame that was filtered or sorted brings its row numbers along.
+    index = (table.schema.pandas_metadata or {}).get("index_columns", ())
+    kept = [
+        (name, _plain(values))
+        for name, values in zip(table.column_names, table.columns, strict=True)
+        if not (name in index and _UNNAMED_INDEX.fullmatch(name))
+    ]
+    return pa.table([values for _, values in kept], names=[name for name, _ in kept])
+
+
+def _plain(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Undo what data frames do to a column that the table would otherwise take."""
+    if values.null_count == len(values):  # pandas calls a column of missing values float.
+        return pa.chunked_array([pa.nulls(len(values))])
+    if pa.types.is_dictionary(values.type) and values.type.value_type == pa.string_view():
+        # Polars' categoricals, which Arrow cannot decode as they are.
+        return values.cast(pa.dictionary(values.type.index_type, pa.large_string()))
+    return values
 
 
 def whole_rows(
@@ -99,15 +143,36 @@ def _check_array(array: pa.Array, column: Column, name: str) -> None:
         parts = [array.flatten()] if is_list(wanted) else [array.keys, array.items]
         for child, values in zip(column.children, parts, strict=True):
             _check_array(values, child, name)
-    elif pa.types.is_temporal(wanted) and given != wanted:
+        if pa.types.is_map(wanted) and _repeats_a_key(array):
+            raise InvalidInputError(f"a map in the column {name!r} has one key twice")
+    elif pa.types.is_temporal(wanted):
         try:
-            array.cast(wanted)
+            values = array if array.type == wanted else array.cast(wanted)
         except pa.ArrowException as error:
             raise InvalidInputError(f"the column {name!r} is {wanted}: {error}") from error
+        if not (pa.types.is_time(wanted) or _is_in_calendar(values)):
+            raise InvalidInputError(f"the column {name!r} takes only the years 1 to 9999")
     elif wanted == pa.float32() and given == pa.float64():
         values = array.cast(given)
         if pc.any(pc.and_(pc.is_finite(values), pc.is_inf(values.cast(wanted)))).as_py():
             raise InvalidInputError(f"a value is too large for the column {name!r}, a float")
+
+
+def _repeats_a_key(maps: pa.MapArray) -> bool:
+    """Spark and DuckDB fail on such a map, and so on any query that reads its column."""
+    entries = maps.view(pa.list_(maps.type.field(0))).drop_null()
+    keys = entries.flatten().field(0)
+    if pa.types.is_nested(storage_type(keys.type)):
+        keys = pa.array(map(repr, keys), pa.string())
+    pairs = pa.table({"map": entries.value_parent_indices(), "key": plain_values(keys)})
+    return bool(len(pairs.group_by(["map", "key"], use_threads=False).aggregate([])) < len(pairs))
+
+
+def _is_in_calendar(moments: pa.Array) -> bool:
+    is_date = pa.types.is_date(moments.type)
+    per_day = 1 if is_date else _UNITS_PER_DAY[moments.type.unit]
+    ends = pc.min_max(moments.view(pa.int32() if is_date else pa.int64())).as_py().values()
+    return all(end is None or _FIRST_DAY <= end // per_day <= _LAST_DAY for end in ends)
 
 
 def _kind(kind: pa.DataType) -> str:
@@ -138,7 +203,10 @@ def _array(values: Iterable[Any], column: Column) -> pa.Array:
 def _checked(value: Any, column: Column, name: str) -> Any:
     """Return a Python value in the form that Arrow takes without guessing."""
     if isinstance(value, pa.Scalar):
-        value = value.as_py()
+        try:
+            value = value.as_py()
+        except _REFUSED as error:
+            raise InvalidInputError(f"a value does not fit the column {name!r}: {error}") from error
     elif type(value).__module__ == "numpy":
         value = value.tolist()
     if value is None:
@@ -175,8 +243,9 @@ def _number(value: Any, column: Column, name: str) -> Any:
         _misfit(value, column, name)
     try:
         if pa.types.is_floating(column.type):
-            if column.type == pa.float64() or not _LARGEST_FLOAT32 <= abs(value) < math.inf:
-                return float(value)
+            limit = math.inf if column.type == pa.float64() else _LARGEST_FLOAT32
+            if not abs(number := float(value)) >= limit or abs(value) == math.inf:
+                return number
         elif pa.types.is_decimal(column.type):
             return Decimal(str(value))
         elif int(value) == value:

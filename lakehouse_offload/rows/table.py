@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from lakehouse_offload import _native
 from lakehouse_offload._native import RowWrite
-from lakehouse_offload.errors import InvalidInputError, OffloadError
+from lakehouse_offload.errors import InvalidInputError, OffloadError, UnsupportedError
 from lakehouse_offload.pending.definition import Committed
 from lakehouse_offload.pending.fields import key_columns, row_layout
 from lakehouse_offload.pending.flush import FlushReport, flush
@@ -19,7 +19,7 @@ from lakehouse_offload.pending.objects import MissingObjectsError, RefusedError,
 from lakehouse_offload.pending.selection import decoding_rows
 from lakehouse_offload.pending.source import require_flushed
 from lakehouse_offload.rows.formats import Follower
-from lakehouse_offload.rows.inputs import as_rows, key_batch, values_batch, whole_rows
+from lakehouse_offload.rows.inputs import as_rows, key_batch, key_batches, values_batch, whole_rows
 from lakehouse_offload.scan.columns import Column
 from lakehouse_offload.scan.executor import Scan
 from lakehouse_offload.scan.predicate import In, all_of
@@ -87,7 +87,12 @@ class Rows:
     def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None:
         """Return the row with this key as a dict, or None if there is none."""
         row = self.get_batch(key)
-        return None if row is None else row.to_pylist()[0]
+        try:
+            return None if row is None else row.to_pylist()[0]
+        except (OverflowError, ValueError) as error:
+            raise UnsupportedError(
+                f"the row has a value that Python cannot hold ({error}); use get_batch"
+            ) from error
 
     def get_batch(self, key: Mapping[str, Any]) -> pa.RecordBatch | None:
         """Return the same row as Arrow data."""
@@ -154,11 +159,7 @@ class Rows:
         given = as_rows(key)
 
         def put(schema: _Schema) -> None:
-            if isinstance(given, pa.Table):
-                batches = whole_rows(given, schema.key, schema.key)
-            else:
-                batches = [key_batch(one, schema.key) for one in given]
-            self._put(schema, batches, None)
+            self._put(schema, key_batches(given, schema.key), None)
 
         self._attempt(put)
 

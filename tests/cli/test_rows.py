@@ -53,6 +53,7 @@ def test_bad_arguments_then_a_dropped_table(lake):
         (["id=1", "small"], "is not COLUMN=VALUE"),
         (["id=1", "small=1,5"], "write it as a number"),
         (["id=1", "small=1.5"], "'small' is int32"),
+        (["id=1", "double=1e400"], "'double' is double"),
         (["id=1", "day=01/02/2024"], "ISO form"),
         (["id=1", "instant=2024-01-01 10:00"], "ISO form"),
         (["id=1", "point={x: 1}"], "as JSON"),

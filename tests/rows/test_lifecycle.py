@@ -173,3 +173,34 @@ def test_gc_finds_the_objects_of_dropped_tables(lake, rows, tmp_path, cluster):
         assert len(objects.usage()) == left
     assert lo.gc(table, grace=NOW).leftovers == []
     assert list(current(neighbour)) == [0]
+
+
+@pytest.mark.parametrize("appends", [0, 1, 3])
+def test_rows_never_reach_the_table_that_replaces_theirs(lake, rows, appends, monkeypatch):
+    rows.update({"id": 0}, {"text": "pending"})
+    if isinstance(lake, IcebergLake):
+        lake.catalog.drop_table(lake.name)
+    shutil.rmtree(lake.location)
+    with monkeypatch.context() as later:
+        later.setattr("lakehouse_offload.rows.table._FRESH_SECONDS", 0)
+        with pytest.raises(lo.OffloadError, match=r"does not exist|no Delta table"):
+            rows.update({"id": 0}, {"text": "dropped"})
+    lake.create(numbered(100, 101))
+    for number in range(101, 101 + appends):
+        lake.append(numbered(number, number + 1))
+    monkeypatch.setattr("lakehouse_offload.rows.table._FRESH_SECONDS", 1000)
+    for call in (rows.flush, lambda: rows.get({"id": 1}), lambda: rows.table.delete("id = 100")):
+        with pytest.raises(lo.OffloadError, match=r"UUID does not match|replaced by another"):
+            call()
+    assert lake.ids() == list(range(100, 101 + appends))
+
+
+def test_pending_rows_outlast_a_rollback(tmp_path, cluster):
+    lake = IcebergLake(tmp_path, cluster=cluster)
+    first = lake.create(numbered(0, 2)).current_snapshot().snapshot_id
+    rows = lo.enable_rows(lake.offloaded(), "id", objects=1)
+    rows.delete({"id": 0})
+    rows.flush()
+    rows.delete({"id": 1})
+    rows.table.manage_snapshots().rollback_to_snapshot(first).commit()
+    assert list(current(lake)) == [0]

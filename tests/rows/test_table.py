@@ -297,3 +297,14 @@ def test_a_plain_delta_handle_needs_properties(tmp_path, cluster):
     assert by_id(lo.offload(plain, cluster.properties).to_pyarrow_table()) == wanted
     with pytest.raises(lo.UnreadableError, match="cannot reach the row objects"):
         lo.offload(plain).to_pyarrow_table()
+
+
+def test_get_skips_by_statistics_and_bloom_filters(lake):
+    lake.create(numbered(1000, 1010))
+    rows = lo.enable_rows(lake.offloaded(), "id", objects=1)
+    rows.upsert([{"id": number} for number in range(0, 200, 2)])
+    rows.flush()
+    with lo.profile() as absent:
+        assert rows.get({"id": 101}) is None
+    assert (absent.files_pruned, absent.row_groups_pruned, absent.row_groups_local) == (1, 1, 0)
+    assert rows.get({"id": 100}) == {"id": 100, "part": None, "text": None}

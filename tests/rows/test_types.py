@@ -5,6 +5,8 @@ import random
 import uuid
 from decimal import Decimal
 
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -13,7 +15,7 @@ from lakehouse_offload.scan.executor import Scan
 from lakehouse_offload.scan.predicate import Compare, IsNan, IsNull, StartsWith, any_of
 from lakehouse_offload.scan.source import pinned
 from lakehouse_offload.tables import source_of
-from tests.lakes import IcebergLake, in_order, of_every_type
+from tests.lakes import DeltaLake, IcebergLake, in_order, of_every_type
 from tests.random_rows import VALUES, random_array
 
 POINT = pa.struct([("x", pa.float64()), ("name", pa.string())])
@@ -111,6 +113,10 @@ def test_values_that_arrow_would_bend_are_refused(lake):
         {"point": {"x": "1"}},
         {"points": "ab"},
         {"tags": {None: 1}},
+        {"tags": [("a", 1), ("a", 2)]},
+        {"double": Decimal("1e400")},
+        {"day": pa.scalar(2**31 - 1, pa.date32())},
+        {"instant": dt.datetime.max.replace(tzinfo=dt.timezone(dt.timedelta(hours=-1)))},
     ]:
         with pytest.raises(lo.InvalidInputError, match=next(iter(changes))):
             rows.update({"id": 0}, changes)
@@ -121,6 +127,9 @@ def test_values_that_arrow_would_bend_are_refused(lake):
         ("small", pa.array([0.5])),
         ("cents", pa.array([Decimal("0.001")])),
         ("points", pa.array([[{"y": 1.0}]])),
+        ("tags", pa.array([[("a", 1), ("a", 2)]], pa.map_(pa.string(), pa.int64()))),
+        ("day", pa.array([2**31 - 1], pa.date32())),
+        ("local", pa.array([-(2**62)], pa.timestamp("us"))),
     ]:
         with pytest.raises(lo.InvalidInputError, match=name):
             rows.upsert(pa.table({"id": [0], name: values}))
@@ -128,3 +137,42 @@ def test_values_that_arrow_would_bend_are_refused(lake):
     found = rows.get({"id": 0})
     assert [found[n] for n in ("cents", "double", "small")] == [Decimal("0.10"), 3.0, 4]
     assert found["tags"] == [("a", 1)]
+    edges = {"day": dt.date.min, "local": dt.datetime.max, "single": float("-inf")}
+    rows.update({"id": 0}, edges)
+    assert rows.get({"id": 0}) == {**found, **edges}
+
+
+def test_maps_in_a_slice_may_share_keys(lake):
+    tags = [[("x", 1), ("x", 1)], [("a", 1)], None, [("a", 2), ("b", 3)]]
+    given = pa.table({"id": range(4), "tags": pa.array(tags, pa.map_(pa.string(), pa.int64()))})
+    lake.create(given[1:2])
+    rows = lo.enable_rows(lake.offloaded(), "id", objects=1)
+    rows.upsert(given[1:])
+    assert [rows.get({"id": number})["tags"] for number in (1, 2, 3)] == tags[1:]
+
+
+def test_data_frames_as_they_come(rows):
+    frame = pd.DataFrame({"id": [3, 1, 7, 2], "part": "a", "text": float("nan")})
+    rows.upsert(frame.sort_values("id"))
+    rows.upsert(pd.DataFrame({"id": [4], "part": "b"}).set_index("id"))
+    rows.upsert(pl.DataFrame({"id": [5], "part": pl.Series(["c"], dtype=pl.Categorical)}))
+    rows.delete(frame[frame.id != 7][["id"]])
+    assert [rows.get({"id": number}) for number in (1, 7, 4, 5)] == [
+        None,
+        {"id": 7, "part": "a", "text": None},
+        {"id": 4, "part": "b", "text": None},
+        {"id": 5, "part": "c", "text": None},
+    ]
+    with pytest.raises(lo.InvalidInputError, match=r"keys have just the columns \['id'\]"):
+        rows.delete(frame)
+    with pytest.raises(lo.InvalidInputError, match="as a dict by column, which 1 is not"):
+        rows.delete([1, 2])
+
+
+def test_a_committed_date_that_python_cannot_hold(tmp_path, cluster):
+    lake = DeltaLake(tmp_path, cluster=cluster)
+    lake.create(pa.table({"id": [0], "day": pa.array([3_000_000], pa.date32())}))
+    rows = lo.enable_rows(lake.offloaded(), "id", objects=1)
+    with pytest.raises(lo.UnsupportedError, match="use get_batch"):
+        rows.get({"id": 0})
+    assert rows.get_batch({"id": 0})["day"][0].value == 3_000_000
