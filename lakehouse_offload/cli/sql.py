@@ -2,10 +2,12 @@
 
 import sys
 from contextlib import nullcontext, suppress
+from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import click
+import pyarrow as pa
 
 from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import print_line
@@ -60,12 +62,29 @@ def sql(
     prefix = "EXPLAIN ANALYZE " if analyze else "EXPLAIN " if explain else ""
     rows = entry.run(prefix + text, tables)
     if not prefix:
+        rows = _printable(rows, style)
         print_rows(rows.schema, rows.to_batches(), style)
         return
     for title, lines in zip(*rows.to_pydict().values(), strict=True):
         print_line(title)
         for line in lines.strip("\n").split("\n"):
             print_line(f"  {line}")
+
+
+def _printable(rows: pa.Table, style: str | None) -> pa.Table:
+    """Handle what only a query gives: intervals, and a name twice, which JSON would drop."""
+    for at, field in enumerate(rows.schema):
+        if "month_day_nano_interval" in str(field.type):
+            texts = entry.run("SELECT #1::VARCHAR FROM t", {"t": rows.select([at])})
+            rows = rows.set_column(at, field.name, texts[0])
+    if style != "json":
+        return rows
+    names: list[str] = []
+    for name in rows.column_names:
+        numbered = (f"{name}_{number}" for number in count(1))
+        free = (one for one in numbered if one not in names + rows.column_names)
+        names.append(next(free) if name in names else name)
+    return rows.rename_columns(names)
 
 
 def _decoded(data: bytes) -> str:

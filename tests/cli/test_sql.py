@@ -94,3 +94,11 @@ def test_errors(arguments, message, run):
     assert result.exit_code != 0
     assert message in result.output
     assert "--debug" not in result.output
+
+
+def test_intervals_and_repeated_names_are_printed(run):
+    query = "select id, id + 1 id, 7 id_1, to_days(id::int) d, [d] l from db.t where id = 2"
+    assert run(query).output == "id,id,id_1,d,l\n2,3,7,2 days,[2 days]\n"
+    assert run(query, "-f", "json").output == (
+        '{"id": 2, "id_2": 3, "id_1": 7, "d": "2 days", "l": "[2 days]"}\n'
+    )

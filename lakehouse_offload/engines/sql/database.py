@@ -39,6 +39,10 @@ _PLANNING_OPTIMIZERS = (
 _MAX_IDLE = 4
 _MAX_STAND_INS = 256
 _LOCATION = re.compile(r'"query_location(_length)?":\d+')
+# Where an error quotes the rewritten query, which the caller has never seen.
+_REWRITTEN_TEXT = re.compile(
+    r"(?s:\n\nLINE \d+: .*)| when casting from source column .*__offload_.*"
+)
 _BIND_ERRORS = (duckdb.BinderException, duckdb.CatalogException, duckdb.ParserException)
 
 
@@ -107,8 +111,9 @@ class Database:
             "SELECT json_serialize_plan(json_deserialize_sql($1), optimize := true)",
             _serialised(statement),
         )
-        found = json.loads(text.replace('"value":NAN', '"value":NaN'))
-        if found["error"]:
+        # The text is empty if the plan holds a constant that is not UTF-8, such as a BIT.
+        found = text and json.loads(text.replace('"value":NAN', '"value":NaN'))
+        if not found or found["error"]:
             raise UnrecognisedError("DuckDB gives no plan for it")
         self._connection.execute("RESET disabled_optimizers")
         plan: Node = found["plans"][0]
@@ -122,6 +127,8 @@ class Database:
                 return self._connection.sql(query).to_arrow_table()
             except _BIND_ERRORS as error:
                 raise UnrecognisedError("it depends on how its parts are spelled") from error
+            except duckdb.Error as error:
+                raise type(error)(_REWRITTEN_TEXT.sub("", str(error))) from None
 
     def run_as_written(self, query: str, tables: Mapping[str, object]) -> pa.Table:
         """A table named `a.b` also appears as `b` in the schema `a`."""
@@ -200,6 +207,13 @@ def reused_database() -> Iterator[Database]:
         raise
     if len(_idle) < _MAX_IDLE and not database.is_full:
         _idle.append(database)
+
+
+def is_several_statements(query: str) -> bool:
+    """DuckDB's own count includes those that it makes of a PIVOT."""
+    text = query.encode()
+    tokens = [at for at, kind in duckdb.tokenize(query) if kind != duckdb.token_type.comment]
+    return b";" in b"".join(text[at : at + 1] for at in tokens).strip(b";")
 
 
 def _serialised(statement: Node) -> str:

@@ -12,7 +12,11 @@ from lakehouse_offload.extras import require
 from lakehouse_offload.scan.profiling import profile
 
 # A parenthesis after EXPLAIN may open DuckDB's own options, which are left to it.
-_EXPLAIN = re.compile(r"(?:\s|--[^\n]*\n)*explain\s+(?![\s(])(analy[sz]e\b)?", re.IGNORECASE)
+_GAP = r"(?:\s|--[^\n]*\n|/\*(?:[^*]|\*(?!/))*\*/)*"
+_EXPLAIN = re.compile(
+    rf"{_GAP}explain\b(?!{_GAP}\({_GAP}(?:analy[sz]e|format)\b)(?:{_GAP}(analy[sz]e)\b)?",
+    re.IGNORECASE,
+)
 
 
 def sql(query: str, **tables: Any) -> pa.Table:
@@ -27,6 +31,7 @@ def sql(query: str, **tables: Any) -> pa.Table:
 
 def run(query: str, tables: Mapping[str, Any]) -> pa.Table:
     require("duckdb", "duckdb")
+    from lakehouse_offload.engines.sql.database import is_several_statements
     from lakehouse_offload.engines.sql.explaining import explanation
     from lakehouse_offload.engines.sql.query import Query
 
@@ -34,6 +39,8 @@ def run(query: str, tables: Mapping[str, Any]) -> pa.Table:
     named = named_tables(tables)
     if explain is None:
         return Query(text, named).run().rows
+    if is_several_statements(text):  # DuckDB would explain the first, and run the others.
+        raise InvalidInputError("only one statement can be explained at a time")
     if explain == "plan":
         return explanation(Query(text, named, only_explain=True).run(), None)
     with profile() as ran:

@@ -4,6 +4,7 @@ The version that is planned has markers, by which parts of the plan lead back to
 version that is run reads a stream for each reference, and merges partial aggregates.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ VOLATILE = frozenset(
     | {"gen_random_uuid", "random", "setseed", "uuid", "uuidv4", "uuidv7"}
     | {"currval", "nextval", "setval", "error", "sleep_ms", "stats", "vector_type", "write_log"}
 )
+_CATALOG = re.compile(r"(^|\.)(information_schema\.|pg_|sqlite_|duckdb_|pragma_)", re.IGNORECASE)
 _CLAUSES = ("select_list", "having", "qualify", "modifiers", "group_expressions")
 
 
@@ -69,6 +71,8 @@ class Syntax:
         tables = {name.lower(): name for name in given}
         if any(node["type"] == "SHOW_REF" for node in nodes):
             raise UnrecognisedError("it describes a table")
+        if any(_reads_names(node, tables) for node in nodes):
+            raise UnrecognisedError("it reads the names of tables or expressions")
         if cte_names(nodes) & tables.keys():
             raise UnrecognisedError("a CTE has the name of a table")
         named = (node for node in nodes if node["type"] == "BASE_TABLE")
@@ -160,6 +164,15 @@ def cte_names(nodes: list[Node]) -> set[str]:
     return {
         cte["key"].lower() for node in nodes if "cte_map" in node for cte in node["cte_map"]["map"]
     }
+
+
+def _reads_names(node: Node, tables: Mapping[str, str]) -> bool:
+    """Tell whether a node would see the names that the rewritten query has."""
+    if node["type"] == "BASE_TABLE":
+        return name_of(node).lower() not in tables and bool(_CATALOG.search(name_of(node)))
+    if node["type"] == "TABLE_FUNCTION":
+        return bool(_CATALOG.search(node["function"].get("function_name", "")))
+    return node.get("function_name") == "alias"
 
 
 def _mergeable_calls(block: Node, reference: Reference, names: set[str]) -> list[Node] | None:

@@ -140,3 +140,27 @@ def test_missing_duckdb_names_the_extra():
 def test_every_volatile_function_is_known():
     query = "select function_name from duckdb_functions() where stability = 'VOLATILE'"
     assert {name for (name,) in duckdb.connect(config=OFFLINE).sql(query).fetchall()} <= VOLATILE
+
+
+def test_an_error_does_not_quote_the_rewritten_query(shop):
+    with pytest.raises(lo.InvalidInputError, match=r"convert string 'item 8' to INT32$"):
+        lo.sql("select sum(id), max(item)::int from t", **shop)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "/* why; */ explain select count(*) from t; -- é;",
+        "explain(select count(*) from t where item <> 'é;');;",
+        "EXPLAIN /**/ ANALYZE -- it\nselect count(*) from t",
+    ],
+)
+def test_explain_however_it_is_written(query, shop):
+    assert "Aggregate:   count(*)" in lo.sql(query, **shop)[1][0].as_py()
+
+
+def test_explain_runs_no_later_statement(shop, tmp_path):
+    with pytest.raises(lo.InvalidInputError, match="only one statement"):
+        lo.sql(f"explain select 'é'; copy t to '{tmp_path}/out.csv'", **shop)
+    assert not list(tmp_path.iterdir())
+    assert lo.sql("explain (format json) from t", **shop)[1][0].as_py().startswith("[")

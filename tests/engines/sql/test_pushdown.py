@@ -95,6 +95,10 @@ UNUSUAL = [
     "select sum(" + " + ".join(["id"] * 400) + ") from t",
     "select count(*) from t group by item collate nocase",
     "select 42",
+    "select '1'::bit, 1::bignum::varchar, count(*) from t",
+    "select alias(sum(id)) from t",
+    "select table_name from information_schema.tables, shops where shop = 1",
+    "select count(*) from duckdb_columns(), shops where starts_with(table_name, '__')",
 ]  # fmt: skip
 
 
