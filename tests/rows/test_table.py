@@ -256,7 +256,7 @@ BAD_CALLS = [
     (lambda r: r.get({"id": "1"}), "'id' is int64"),
     (lambda r: r.delete({"id": None}), "cannot be null"),
     (lambda r: r.delete({"id": 1, "n": 1}), "a key is a dict"),
-    (lambda r: r.delete(pa.table({"n": [1]})), "unknown column"),
+    (lambda r: r.delete(pa.table({"n": [1]})), "keys have just"),
     (lambda r: r.upsert(pa.table({"id": [5, 6], "n": ["1", "2"]})), "'n' is int32, not string"),
     (lambda r: r.upsert(pa.table({"id": [5, 6], "n": [1, 2**40]})), "does not fit"),
     (lambda r: r.upsert(pa.table({"id": [5, 6], "n": [1, None]})), "'n' is required"),
