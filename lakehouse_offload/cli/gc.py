@@ -3,10 +3,12 @@
 import re
 import time
 from datetime import timedelta
+from functools import partial
 
 import click
+from pyiceberg.io.pyarrow import PyArrowFileIO
 
-from lakehouse_offload.cli.dropped import vacancy_at
+from lakehouse_offload.cli.dropped import Vacancy, vacancy_at
 from lakehouse_offload.cli.each_table import for_each_table
 from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import (
@@ -15,9 +17,20 @@ from lakehouse_offload.cli.output import (
     print_line,
     print_table,
 )
-from lakehouse_offload.maintenance.gc import DEFAULT_GRACE, GcReport, Leftover, dropped_rows
+from lakehouse_offload.cli.tables import caller_properties
+from lakehouse_offload.delta.store import TableStore
+from lakehouse_offload.iceberg.files import open_location
+from lakehouse_offload.maintenance.gc import (
+    DEFAULT_GRACE,
+    GcReport,
+    Leftover,
+    Opener,
+    dropped_rows,
+    stale_copies,
+)
 from lakehouse_offload.maintenance.gc import gc as collect
 from lakehouse_offload.rows.upkeep import orphans_in
+from lakehouse_offload.storage.s3_access import delta_options
 
 _UNITS = ("seconds", "minutes", "hours", "days", "weeks")
 _ABBREVIATIONS = {"secs": "seconds", "mins": "minutes", "hr": "hours", "hrs": "hours"}
@@ -70,11 +83,32 @@ def gc(context: click.Context, name: str, delete: bool, grace: timedelta) -> Non
             outcome += f"; spared {counted(report.runs_spared, 'running or recent restripe')}"
         print_line(f"{report.table}: {outcome}")
 
-    if vacancy := vacancy_at(name):
-        orphans = orphans_in(vacancy.home, vacancy.settings, time.time() - grace.total_seconds())
+    name = name.strip()
+    if vacancy := vacancy_at(TableStore(name, {}).root if name.startswith("file:/") else name):
+        cutoff = time.time() - grace.total_seconds()
+        orphans = orphans_in(vacancy.home, vacancy.settings, cutoff)
         named = (o for o in orphans if vacancy.covers(o.table_name))
-        if leftovers := dropped_rows(named, delete):
+        leftovers = dropped_rows(named, delete) + _dropped_copies(name, vacancy, cutoff, delete)
+        if leftovers:
             show(GcReport(vacancy.name, delete, leftovers))
             if not vacancy.is_namespace:
                 return
     context.exit(for_each_table(name, lambda t: show(collect(t, delete=delete, grace=grace))))
+
+
+def _dropped_copies(name: str, vacancy: Vacancy, cutoff: float, delete: bool) -> list[Leftover]:
+    """Copies are filed under a table's location, which outlasts the table and its files."""
+    open_file: Opener
+    if vacancy.name.startswith("s3://"):
+        open_file = TableStore(vacancy.name, delta_options(caller_properties())).open
+    elif vacancy.name.startswith("/") and (name.startswith("file:") or "://" not in name):
+        open_file = partial(open_location, PyArrowFileIO())
+    else:
+        return []
+    # Delta resolves a location; Iceberg keeps it as it was spelt.
+    roots = dict.fromkeys([vacancy.name, name.rstrip("/")])
+    return [
+        leftover
+        for root in roots
+        for leftover in stale_copies(root, open_file, vacancy.settings, cutoff, delete)
+    ]

@@ -9,12 +9,16 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from pyiceberg.table import StaticTable
+
+from lakehouse_offload.dataset.dataset import SourceDataset
 from lakehouse_offload.errors import InvalidInputError, UnreadableError
 from lakehouse_offload.maintenance.formats import latest_writer
 from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE
 from lakehouse_offload.placement.copies import Claim, CopyStore, copy_key
 from lakehouse_offload.rows.upkeep import Orphan, orphans_beside
-from lakehouse_offload.scan.source import Source
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.files import StoredFile
 from lakehouse_offload.writing.runs import RecordedRun, recorded_runs, step_of
 from lakehouse_offload.writing.table import TableWriter
 
@@ -39,6 +43,7 @@ class GcReport:
 
 
 Removal = tuple[Leftover, Callable[[], object]]
+Opener = Callable[[str], StoredFile]
 
 
 def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) -> GcReport:
@@ -47,17 +52,24 @@ def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) ->
     Leftovers are the files and open uploads of restripes that stopped before committing them,
     copies that no retained snapshot needs, and the row objects of tables that were dropped from
     the same catalog or folder. A file that was ever committed is not one.
+
+    A dataset or a table from a metadata file cannot tell what later commits need. Its leftovers
+    are only the copies of files that have changed or are gone.
     """
     if not isinstance(grace, timedelta) or grace < timedelta():
         raise InvalidInputError(f"grace is {grace!r}; give a timedelta of zero or more")
     cutoff = time.time() - grace.total_seconds()
+    if isinstance(table, SourceDataset | StaticTable):
+        source = table.source if isinstance(table, SourceDataset) else latest_writer(table).source
+        stale = stale_copies(source.root, source.open, source.settings, cutoff, delete)
+        return GcReport(source.name, delete, stale)
     earlier = latest_writer(table)
     runs = list(recorded_runs(earlier))
     stopped = {run.id: run for run in runs if not run.running and run.last_seen <= cutoff}
     settings = earlier.source.settings
     copies = CopyStore(settings) if settings.pool else None
-    claims = copies.claims(earlier.source.root) if copies else []
-    claims = [claim for claim in claims if claim.claimed_at <= cutoff]
+    root = earlier.source.root
+    claims = _claims_before(copies, root, cutoff) if copies else []
     report = GcReport(earlier.source.name, delete, runs_spared=len(runs) - len(stopped))
     report.leftovers += dropped_rows(orphans_beside(table, cutoff), delete)
     if not stopped and not claims:
@@ -67,12 +79,20 @@ def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) ->
     referenced = writer.referenced_names()
     removals = list(_left_by_runs(writer, stopped, referenced)) if stopped else []
     if copies:
-        removals += _unneeded_copies(writer.source, copies, claims, referenced)
-    for leftover, remove in removals:
-        if delete:
-            remove()
-        report.leftovers.append(leftover)
+        removals += _unneeded_copies(root, writer.source.open, copies, claims, referenced)
+    report.leftovers += _carried_out(removals, delete)
     return report
+
+
+def stale_copies(
+    root: str, open_file: Opener, settings: Settings, cutoff: float, delete: bool
+) -> list[Leftover]:
+    """Return the copies made for the location `root` whose files have changed or are gone."""
+    if settings.pool is None:
+        return []
+    copies = CopyStore(settings)
+    claims = _claims_before(copies, root, cutoff)
+    return _carried_out(list(_unneeded_copies(root, open_file, copies, claims, None)), delete)
 
 
 def dropped_rows(orphans: Iterable[Orphan], delete: bool) -> list[Leftover]:
@@ -85,16 +105,31 @@ def dropped_rows(orphans: Iterable[Orphan], delete: bool) -> list[Leftover]:
     return leftovers
 
 
+def _carried_out(removals: Sequence[Removal], delete: bool) -> list[Leftover]:
+    if delete:
+        for _, remove in removals:
+            remove()
+    return [leftover for leftover, _ in removals]
+
+
+def _claims_before(copies: CopyStore, root: str, cutoff: float) -> list[Claim]:
+    return [claim for claim in copies.claims(root) if claim.claimed_at <= cutoff]
+
+
 def _unneeded_copies(
-    source: Source, copies: CopyStore, claims: Sequence[Claim], referenced: Set[str]
+    root: str,
+    open_file: Opener,
+    copies: CopyStore,
+    claims: Sequence[Claim],
+    referenced: Set[str] | None,
 ) -> Iterator[Removal]:
     """Releasing a copy removes it unless another table has claimed it too."""
 
     def is_needed(claim: Claim) -> bool:
-        if posixpath.basename(claim.location) not in referenced:
+        if referenced is not None and posixpath.basename(claim.location) not in referenced:
             return False
         try:
-            return copy_key(source.open(claim.location)) == claim.key
+            return copy_key(open_file(claim.location)) == claim.key
         except UnreadableError as error:
             return not isinstance(error.__cause__, FileNotFoundError)
 
@@ -102,7 +137,7 @@ def _unneeded_copies(
         for claim, needed in zip(claims, pool.map(is_needed, claims), strict=True):
             if not needed:
                 leftover = Leftover("copy", claim.location, sum(copies.part_sizes(claim.key)))
-                yield leftover, partial(copies.release, source.root, claim.key)
+                yield leftover, partial(copies.release, root, claim.key)
 
 
 def _left_by_runs(

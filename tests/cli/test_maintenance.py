@@ -1,13 +1,16 @@
 """The `restripe`, `status` and `gc` commands."""
 
 import json
+import shutil
 import signal
+import uuid
 from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from lakehouse_offload.cli.main import cli
+from lakehouse_offload.writing.outputs import store_for_iceberg
 from lakehouse_offload.writing.runs import Run
 from tests.lakes import LAKES, IcebergLake, is_aligned, numbered
 
@@ -97,3 +100,23 @@ def test_a_namespace_goes_on_past_a_broken_table(tmp_path):
     result = run(lake, "restripe", name="db")
     assert (result.exit_code, "db.a" in result.stderr) == (1, True)
     assert "db.t: rewrote 1 file" in result.stdout
+
+
+@pytest.mark.parametrize("kind", LAKES)
+@pytest.mark.parametrize("scheme", ["", "file://", "s3://"])
+def test_gc_removes_the_copies_of_a_dropped_table(kind, scheme, tmp_path, s3_prefix, cluster):
+    location = s3_prefix if scheme == "s3://" else f"{scheme}{tmp_path}/{uuid.uuid4()}"
+    lake = LAKES[kind](tmp_path, location, cluster)
+    lake.create(numbered(0, 30))
+    run(lake, "copy")
+    arguments = ["--grace", "0", "--delete"]
+    assert "removed" not in run(lake, "gc", *arguments, name=location).stdout
+
+    if scheme == "s3://":
+        store = store_for_iceberg(location, cluster.properties)
+        for file in list(store.list_files(location)):
+            store.delete(file.location)
+    else:
+        shutil.rmtree(location.removeprefix(scheme))
+    assert "removed 1 leftover" in run(lake, "gc", *arguments, name=location).stdout
+    assert run(lake, "gc", *arguments, name=location).exit_code == 1

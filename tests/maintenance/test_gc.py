@@ -9,9 +9,12 @@ import uuid
 from datetime import timedelta
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
+from pyiceberg.table import StaticTable
 
 import lakehouse_offload as lo
+from lakehouse_offload.iceberg.writer import IcebergWriter
 from lakehouse_offload.maintenance.formats import latest_writer
 from tests.lakes import DeltaLake, IcebergLake, incompressible, is_aligned, numbered
 from tests.maintenance.test_concurrency import once_written
@@ -159,3 +162,35 @@ def test_the_copy_of_a_vacuumed_file_goes(tmp_path, cluster):
     lake.open().vacuum(0, dry_run=False, enforce_retention_duration=False)
     assert kinds(lo.gc(table, delete=True, grace=NO_GRACE)) == ["copy"]
     assert lake.offloaded_rows(**{"offload.mode": "always"}).num_rows == 10
+
+
+def test_an_old_metadata_file_spares_what_later_commits_need(tmp_path, cluster, monkeypatch):
+    lake = IcebergLake(tmp_path, f"{tmp_path}/{uuid.uuid4()}", cluster)
+    table = lake.create(numbered(0, 20))
+    old = lo.offload(StaticTable.from_metadata(table.metadata_location), cluster.properties)
+    commit = IcebergWriter.commit
+
+    def commit_unconfirmed(*arguments):
+        commit(*arguments)
+        raise lo.UnknownOutcomeError("no answer")
+
+    monkeypatch.setattr(IcebergWriter, "commit", commit_unconfirmed)
+    with pytest.raises(lo.UnknownOutcomeError):
+        lo.restripe(table)
+    lo.copy_to_pool(lake.offloaded())
+    assert lo.gc(old, delete=True, grace=NO_GRACE).leftovers == []
+    assert lake.offloaded_rows(**{"offload.mode": "always"}).num_rows == 20
+
+
+def test_copies_of_plain_files_go_when_the_files_change(tmp_path, ceph_properties):
+    for name in ("changed", "kept", "removed"):
+        pq.write_table(numbered(0, 3), tmp_path / name)
+    lo.copy_to_pool(lo.open_parquet(tmp_path, ceph_properties))
+    pq.write_table(numbered(0, 4), tmp_path / "changed")
+    (tmp_path / "removed").unlink()
+    dataset = lo.open_parquet(tmp_path, ceph_properties)
+    assert lo.gc(dataset, delete=True).leftovers == []
+    found = lo.gc(dataset, delete=True, grace=NO_GRACE).leftovers
+    assert {Path(leftover.location).name for leftover in found} == {"changed", "removed"}
+    report = lo.copy_to_pool(dataset)
+    assert (report.files_copied, report.files_already_copied) == (1, 1)
