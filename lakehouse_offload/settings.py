@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
@@ -36,10 +36,18 @@ class Settings:
     ceph_keyring: str | None = None
 
     def updated(self, properties: Mapping[str, Any] | None) -> "Settings":
-        """Return these settings with `offload.*` properties applied; other keys are not ours."""
+        """Return these settings with `offload.*` properties applied; other keys are not ours.
+
+        Keys may be flat, nested or both. Flat ones win, since environment variables arrive flat.
+        """
+        if not isinstance(properties, Mapping | None):
+            raise InvalidInputError(
+                f"properties are a dict such as {{'offload.mode': 'auto'}}, "
+                f"not a {type(properties).__name__}"
+            )
         changes: dict[str, Any] = {}
-        for key, value in (properties or {}).items():
-            name = str(key).strip().lower()
+        for key, value in _flattened(properties or {}, prefix=""):
+            name = key.strip().lower()
             if name in _ATTRIBUTES:
                 changes[_ATTRIBUTES[name]] = _parse(name, str(value).strip())
             elif name.startswith("offload") or _closest(name, _ATTRIBUTES, cutoff=0.85):
@@ -59,6 +67,15 @@ def suggestion(given: str, known: Iterable[str]) -> str:
         return f"; did you mean {closest!r}?"
     listed = ", ".join(repr(name) for name in names[:20])
     return f"; known: {listed}{', ...' if len(names) > 20 else ''}" if names else ""
+
+
+def _flattened(properties: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in properties.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+    for key, value in properties.items():
+        if value is not None and not isinstance(value, Mapping):
+            yield f"{prefix}{key}", value
 
 
 def _closest(given: str, known: Iterable[str], cutoff: float) -> str | None:

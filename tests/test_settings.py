@@ -23,3 +23,15 @@ def test_properties_are_taken_as_people_type_them():
 def test_a_misspelt_key_or_value_is_named(properties, message):
     with pytest.raises(lo.OffloadError, match=message):
         Settings().updated(properties)
+
+
+def test_keys_may_be_nested_and_none_is_no_value():
+    given = {"offload": {"mode": "never", "window": 2}, "offload.window": 3, "offload.pool": None}
+    assert Settings().updated(given) == Settings(mode="never", window=3)
+
+
+def test_properties_in_the_wrong_place_are_refused(tmp_path):
+    with pytest.raises(lo.InvalidInputError, match="properties are a dict"):
+        lo.open_parquet(tmp_path, "always")
+    with pytest.raises(lo.InvalidInputError, match="pass it in `properties`"):
+        lo.DeltaTable(tmp_path, storage_options={"offload.mode": "always"})

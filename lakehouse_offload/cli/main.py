@@ -1,6 +1,7 @@
 """The command group, and how a command ends: one message and an exit code, never a traceback."""
 
 import importlib
+import io
 import os
 import sys
 import warnings
@@ -75,6 +76,8 @@ def cli(debug: bool) -> None:
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: print_problem("Warning", str(message))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # A table's text need not fit the locale.
     end_soon_after_interrupt()
     try:
         cli()

@@ -33,7 +33,8 @@ def print_line(text: str = "") -> None:
 
 
 def print_problem(kind: str, message: str) -> None:
-    lines = "\n".join(map(printable, message.splitlines()))
+    # deltalake colours its messages.
+    lines = "\n".join(map(printable, click.unstyle(message).splitlines()))
     click.echo(f"{kind}: {lines}" if lines else kind, err=True)
 
 

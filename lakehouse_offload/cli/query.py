@@ -51,7 +51,8 @@ def query_arguments(command: Callable[..., None]) -> Callable[..., None]:
         opened = open_table(table, version=number)
         source = source_of(opened) if at is None else _source_at(opened, at.strip(), number)
         names = [name.strip() for listed in select for name in listed.split(",") if name.strip()]
-        order = [name.partition(".")[0] for name in names]
+        whole = {column.name for column in source.columns}
+        order = [name if name in whole else name.partition(".")[0] for name in names]
         output = sorted(
             select_columns(source, names or ["*"]),
             key=lambda column: order.index(column.name) if column.name in order else len(order),
@@ -63,12 +64,12 @@ def query_arguments(command: Callable[..., None]) -> Callable[..., None]:
 
 def _source_at(table: Any, at: str, number: int | None) -> Source:
     if isinstance(table, Table):
-        if number is None:
-            if not (snapshot := table.snapshot_by_name(at)):
-                raise InvalidInputError(
-                    f"there is no branch or tag {at!r}; known: {', '.join(table.refs())}"
-                )
+        if snapshot := table.snapshot_by_name(at):  # A tag may be a number, such as 2026.
             number = snapshot.snapshot_id
+        elif number is None:
+            raise InvalidInputError(
+                f"there is no branch or tag {at!r}; known: {', '.join(table.refs())}"
+            )
         return IcebergSource(table, settings_of(table), number)
     if not isinstance(table, DeltaTable) or number is None:
         raise InvalidInputError(f"--at {at}: only Delta tables have versions, and they are numbers")

@@ -15,7 +15,7 @@ from lakehouse_offload.delta.source import reading_log
 from lakehouse_offload.delta.table import DeltaTable
 from lakehouse_offload.errors import InvalidInputError, UnreadableError
 from lakehouse_offload.iceberg.catalog import OffloadedCatalog, load_catalog
-from lakehouse_offload.iceberg.config import configured_settings, with_properties
+from lakehouse_offload.iceberg.config import configured_settings
 from lakehouse_offload.iceberg.table import offload_table
 from lakehouse_offload.parquet.source import open_parquet
 from lakehouse_offload.storage.s3_access import delta_options, is_s3
@@ -41,13 +41,10 @@ def open_table(name: str, version: int | None = None) -> Any:
         )
     if is_delta:
         return DeltaTable(location, version, options, properties=properties)
-    # Its data folder also holds the files of old snapshots.
-    if os.path.isdir(os.path.join(location, "metadata")):
-        raise InvalidInputError(
-            f"{location} is an Iceberg table's folder: name the table as namespace.table, "
-            "or give the path of its current .metadata.json"
-        )
-    return open_parquet(location, properties)
+    dataset = open_parquet(location, properties)
+    if not dataset.schema.names:
+        raise InvalidInputError(f"there is no table or Parquet file in {location}")
+    return dataset
 
 
 def table_openers(name: str) -> Iterator[Callable[[], Any]]:
@@ -91,7 +88,7 @@ def caller_properties() -> dict[str, str]:
     name = given.catalog or config.get_default_catalog_name()
     section = config.get_catalog_config(name) or {}
     configured = {key: str(value) for key, value in section.items() if key.startswith("s3.")}
-    settings = with_properties(configured_settings(config, name), given.properties)
+    settings = configured_settings(config, name).updated(given.properties)
     return configured | given.properties | settings.to_properties()
 
 

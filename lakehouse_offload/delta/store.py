@@ -26,7 +26,8 @@ class TableStore:
     def __init__(self, table_uri: str, storage_options: Mapping[str, str]) -> None:
         self._uri = table_uri
         self._options = dict(storage_options)
-        self.root = _location(table_uri).rstrip("/")
+        # To deltalake, as in any URI, `?` and `#` end the path.
+        self.root = _location(re.split("[?#]", table_uri)[0]).rstrip("/")
 
     def __reduce__(self) -> tuple[Any, ...]:
         elsewhere = partial(_own_options, self.address, self.root)

@@ -71,6 +71,9 @@ class DeltaTable(deltalake.DeltaTable):
         **more: Any,
     ) -> None:
         self.settings = Settings().updated(properties)
+        # deltalake would ignore them in silence.
+        if ours := [key for key in storage_options or () if key.lower().startswith("offload.")]:
+            raise InvalidInputError(f"{ours[0]} is not a storage option; pass it in `properties`")
         self.names_version = version is not None
         with reading_log(
             str(table_uri) if version is None else f"{table_uri} at version {version}"

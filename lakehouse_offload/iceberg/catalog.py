@@ -17,7 +17,7 @@ from lakehouse_offload.errors import (
     UnreadableError,
     UnsupportedError,
 )
-from lakehouse_offload.iceberg.config import configured_settings, with_properties
+from lakehouse_offload.iceberg.config import configured_settings
 from lakehouse_offload.iceberg.errors import error_like
 from lakehouse_offload.iceberg.mixins import mix_into
 from lakehouse_offload.iceberg.table import OffloadedTable, with_settings
@@ -66,7 +66,7 @@ def load_catalog(name: str | None = None, **properties: Any) -> OffloadedCatalog
     """
     config = Config()
     name = config.get_default_catalog_name() if name is None else name
-    settings = with_properties(configured_settings(config, name), properties)
+    settings = configured_settings(config, name).updated(properties)
     merged: dict[str, Any] = merge_config(config.get_catalog_config(name) or {}, properties)
     try:
         plain = pyiceberg.catalog.load_catalog(name, **merged)

@@ -9,7 +9,7 @@ from pyiceberg.table import ALWAYS_TRUE, Table
 
 from lakehouse_offload.dataset.dataset import SourceDataset
 from lakehouse_offload.extras import require
-from lakehouse_offload.iceberg.config import plain_catalog_settings, with_properties
+from lakehouse_offload.iceberg.config import plain_catalog_settings
 from lakehouse_offload.iceberg.filter_text import to_expression
 from lakehouse_offload.iceberg.mixins import mix_into
 from lakehouse_offload.iceberg.pending import source_with_pending
@@ -63,7 +63,7 @@ class OffloadedTable(Table, WithholdsCredentials):
 
 def offload_table(table: Table, properties: Mapping[str, Any] | None = None) -> OffloadedTable:
     """Return a second handle on a table, whose scans are offloaded."""
-    return with_settings(copy.copy(table), with_properties(settings_of(table), properties))
+    return with_settings(copy.copy(table), settings_of(table).updated(properties))
 
 
 def with_settings(table: Table, settings: Settings) -> OffloadedTable:

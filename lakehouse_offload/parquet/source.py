@@ -1,6 +1,7 @@
 """A Parquet file or a Hive-partitioned folder as file tasks. pyarrow finds the files."""
 
 import os
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -21,6 +22,9 @@ from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import StoredFile, open_file
 from lakehouse_offload.storage.withheld import Withheld
 
+# pyarrow skips names that start with a dot or an underscore.
+_ICEBERG_METADATA = re.compile(r"(/[^/._][^/]*)*/metadata/[^/._][^/]*\.metadata\.json(\.gz)?")
+
 
 class _NoSuchPath(InvalidInputError, FileNotFoundError):
     pass
@@ -37,10 +41,11 @@ class ParquetSource:
         self.address = StoreAddress.of_iceberg(properties or {}, catalog=None)
         self.name = self.root = self._scheme + root
         try:
-            found = ds.dataset(root, None, "parquet", self._filesystem, partitioning="hive")
             listed = self._filesystem.get_file_info([root])
             if listed[0].type == fs.FileType.Directory:
                 listed = self._filesystem.get_file_info(fs.FileSelector(root, recursive=True))
+                self._refuse_iceberg_tables(root, listed)
+            found = ds.dataset(root, None, "parquet", self._filesystem, partitioning="hive")
         except FileNotFoundError as error:
             raise _NoSuchPath(f"there is no file or folder at {self.name}") from error
         except (OSError, pa.ArrowException) as error:
@@ -61,6 +66,16 @@ class ParquetSource:
 
     def open(self, location: str) -> StoredFile:
         return open_file(location, self._filesystem, location.removeprefix(self._scheme))
+
+    def _refuse_iceberg_tables(self, root: str, listed: list[fs.FileInfo]) -> None:
+        """Their folders also hold the files of old snapshots."""
+        for info in listed:
+            if _ICEBERG_METADATA.fullmatch(info.path.removeprefix(root)):
+                folder = self._scheme + info.path.rpartition("/metadata/")[0]
+                raise InvalidInputError(
+                    f"{folder} is an Iceberg table's folder: name the table as namespace.table, "
+                    "or give the path of its current .metadata.json"
+                )
 
     def _task(self, file: ds.FileFragment, size: int) -> FileTask:
         constants: dict[Path, pa.Scalar] = {

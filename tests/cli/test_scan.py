@@ -1,6 +1,7 @@
 """The `scan`, `explain`, `copy` and `demo` commands."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -135,3 +136,48 @@ def test_demo_runs_embedded_without_ceph():
     assert "Running embedded" in result.stdout
     assert "Ceph is not installed" in result.stdout
     assert "The rows agree" in result.stdout
+
+
+@pytest.mark.parametrize("scheme", ["", "file://", "s3://"])
+def test_an_iceberg_folder_is_not_read_as_plain_files(scheme, tmp_path, s3_prefix, cluster):
+    warehouse = s3_prefix if scheme == "s3://" else f"{scheme}{tmp_path}/warehouse"
+    lake = IcebergLake(tmp_path, f"{warehouse}/t", cluster)
+    lake.create(numbered(0, 3))
+    lake.delete("id >= 0")
+    for name in (lake.location, warehouse):
+        result = run(lake, "scan", "--limit", "1", name=name)
+        assert (result.exit_code, result.stdout) == (1, "")
+        assert "/t is an Iceberg table's folder" in result.stderr
+
+
+def test_a_folder_without_files_is_an_error(tmp_path):
+    result = CliRunner().invoke(cli, ["scan", str(tmp_path)])
+    assert "no table or Parquet file" in result.stderr
+
+
+def test_an_error_of_deltalake_shows_no_colour_codes(tmp_path, cluster):
+    result = run(LAKES["delta"](tmp_path, "s3://no-such-bucket/t", cluster), "scan")
+    assert "NoSuchBucket" in result.stderr
+    assert "[31m" not in result.stderr
+
+
+def test_rows_are_utf8_in_any_locale(tmp_path):
+    pq.write_table(pa.table({"text": ["é€"]}), tmp_path / "rows.parquet")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    result = run_program("scan", tmp_path, env=os.environ | ascii_only, encoding="utf-8")
+    assert result.stdout == "text\né€\n"
+
+
+def test_scan_of_a_tag_that_is_a_number(tmp_path):
+    lake = IcebergLake(tmp_path)
+    table = lake.create(numbered(0, 3))
+    table.manage_snapshots().create_tag(table.current_snapshot().snapshot_id, "2026").commit()
+    lake.append(numbered(3, 5))
+    assert run(lake, "scan", "--count", "--at", "2026").stdout == "3\n"
+
+
+def test_a_name_with_a_dot_keeps_its_place_in_the_selection(tmp_path):
+    pq.write_table(pa.table({"id": [1], "a.b": [2]}), tmp_path / "rows.parquet")
+    assert (
+        CliRunner().invoke(cli, ["scan", str(tmp_path), "-s", "a.b,id"]).stdout == "a.b,id\n2,1\n"
+    )

@@ -167,3 +167,13 @@ def test_a_new_table_on_ceph_is_offloaded_at_once(tmp_path, ceph_location, clust
         assert in_order(lake.offloaded_rows(**{"offload.mode": "always"})) == in_order(rows)
     assert (profile.row_groups_offloaded, lake.version()) == (3, 0)
     assert in_order(lake.rows()) == in_order(rows)
+
+
+@pytest.mark.parametrize("name", ["a#b", "a?b"])
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_files_go_where_deltalake_puts_the_log(scheme, name, tmp_path):
+    uri = f"{scheme}{tmp_path}/{name}"
+    lo.write_deltalake(uri, FIRST)
+    lo.write_deltalake(uri, SECOND, mode="append")
+    for table in (deltalake.DeltaTable(uri), lo.DeltaTable(uri)):
+        assert pa.table(table.scan()).num_rows == 12
