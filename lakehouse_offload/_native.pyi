@@ -144,6 +144,7 @@ class Reply:
     message: str
     next_row: int
     cpu_micros: int
+    unpacked_bytes: int
     payload_offset: int
 
     def __init__(self, reply: bytes) -> None: ...

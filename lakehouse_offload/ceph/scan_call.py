@@ -20,6 +20,7 @@ _REFUSALS = {
     "Failed": ("an OSD could not decode the row group", ""),
 }
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
+_ZSTD = pa.Codec("zstd")
 
 
 class BusyError(NotOffloadableError):
@@ -40,6 +41,8 @@ def call_scan(connection: Connection, target: ObjectName, request: bytes) -> Ans
     reply, data = call_worker(connection, target, request)
     try:
         payload = pa.py_buffer(data).slice(reply.payload_offset)
+        if reply.unpacked_bytes:
+            payload = _ZSTD.decompress(payload, reply.unpacked_bytes)
         batches = list(pa.ipc.open_stream(payload, options=_ONE_THREAD)) if payload.size else []
     except (pa.ArrowException, OSError) as error:
         raise NotOffloadableError("an OSD's reply cannot be read", _UPGRADE) from error

@@ -20,8 +20,8 @@ from lakehouse_offload.storage.files import StoredFile
 
 _CACHE_BYTES = 48 << 20
 _TRAILER_BYTES = 8
-# Most footers fit in this, which saves a round trip.
-_TAIL_BYTES = 64 << 10
+# A small file's footer fits in this, which saves a round trip. A large file can afford a second.
+_TAIL_BYTES = 16 << 10
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,6 +21,8 @@ from lakehouse_offload.scan.values import is_bytes, to_values
 # Testing a string costs about this many times what testing a number does.
 _BYTES_COST = 4
 
+_Compiled = tuple[Sequence[Predicate], list[_native.Filter]]
+
 
 @dataclass(frozen=True)
 class LiveFile:
@@ -136,6 +138,7 @@ class FilePlan:
         self._binding = binder.bind(parquet, file.task, self._predicate, deletes.columns)
         self._projection = self._binding.projection(file.task.constants)
         self._bounds = self._binding.row_group_bounds(parquet, file.task.constants)
+        self._last: tuple[Predicate, _Compiled] = TRUE, ([], [])
         self._deleted = (
             _native.Positions(deletes.positions.serialize()) if deletes.positions else None
         )
@@ -160,8 +163,7 @@ class FilePlan:
         )
         if dead_rows >= group.row_count:
             return None
-        terms = sorted(conjuncts(predicate), key=lambda term: self._rank(term, bounds_of))
-        filters = [self._binding.filter(term) for term in terms]
+        terms, filters = self._compiled(predicate, bounds_of)
         with decoding(self.parquet.location):
             kernel = _native.RowGroupScan(
                 self.parquet.native,
@@ -181,6 +183,15 @@ class FilePlan:
         """Return the leaf and type of a tested path, if its values are read unconverted."""
         leaf = self._binding.unconverted_leaves.get(path)
         return None if leaf is None else (leaf, self._binding.types[path])
+
+    def _compiled(self, predicate: Predicate, bounds_of: BoundsLookup) -> _Compiled:
+        """Most row groups of a file are left with the same tests, and may share their order."""
+        known, compiled = self._last
+        if known != predicate:
+            terms = sorted(conjuncts(predicate), key=lambda term: self._rank(term, bounds_of))
+            compiled = terms, [self._binding.filter(term) for term in terms]
+            self._last = predicate, compiled
+        return compiled
 
     def _rank(self, term: Predicate, bounds_of: BoundsLookup) -> float:
         """Cheap tests that drop many rows go first."""

@@ -2,8 +2,10 @@
 
 import gc
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,12 +13,27 @@ import pyarrow.compute as pc
 from lakehouse_offload.ceph.cluster import Cluster
 from tests.benchmarks.lab import forget_tables
 from tests.benchmarks.meter import measure
-from tests.benchmarks.queries import ALL_ROWS, NEEDLE, ONE_PERCENT, stored_table
+from tests.benchmarks.queries import stored_table
 from tests.benchmarks.readers import PEERS, READERS
 
+# A virtual machine hands freed memory back to its host, and touching it again can cost more than a
+# whole scan. So mimalloc, jemalloc and glibc are told to keep what they have.
+KEEP_MEMORY = {
+    "MIMALLOC_PURGE_DELAY": "-1",
+    **dict.fromkeys(
+        ("_RJEM_MALLOC_CONF", "JE_ARROW_MALLOC_CONF", "DUCKDB_JE_MALLOC_CONF"),
+        "dirty_decay_ms:-1,muzzy_decay_ms:-1",
+    ),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+}
 
-def new_process(**options):
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), **options)
+
+def new_process(**variables):
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with patch.dict(os.environ, variables):
+        process.submit(os.getpid)  # starts it
+    return process
 
 
 def contest(lab, query, readers, links, runs, store="cephfs", either_layout=False):
@@ -27,12 +44,14 @@ def contest(lab, query, readers, links, runs, store="cephfs", either_layout=Fals
     """
     aligned = stored_table(lab, query.table, True, store)
     unaligned = stored_table(lab, query.table, False, store) if either_layout else None
-    small = stored_table(lab, "warm_up", True, store)
     answers, found = {}, {}
     with ExitStack() as stack:
-        processes = {name: stack.enter_context(new_process()) for name in readers}
+        processes = {name: stack.enter_context(new_process(**KEEP_MEMORY)) for name in readers}
+        lab.network.shape("unshaped")
+        # Loads each reader's code, makes its connections and grows its heap.
         for started in [
-            process.submit(_warm_up, name, small, query) for name, process in processes.items()
+            process.submit(_run, lab.cluster.directory, name, aligned, query)
+            for name, process in processes.items()
         ]:
             started.result()
 
@@ -58,18 +77,10 @@ def contest(lab, query, readers, links, runs, store="cephfs", either_layout=Fals
     return found
 
 
-def _warm_up(name, small, query):
-    """Load a reader's code and make its connections, on another table."""
-    alike = query if query.aggregate else ONE_PERCENT
-    for warm_up in (alike, NEEDLE, ALL_ROWS):
-        READERS[name](small, warm_up)()
-
-
 def _run(cluster_directory, name, stored, query):
     read = READERS[name](stored, query)
     forget_tables()
     gc.collect()
-    pa.default_memory_pool().release_unused()
     rows, cost = measure(Cluster(cluster_directory), read)
     return _fingerprint(rows), cost
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tests.benchmarks import report
-from tests.benchmarks.contest import new_process
+from tests.benchmarks.contest import KEEP_MEMORY, new_process
 from tests.benchmarks.queries import MATRIX
 
 _PEERS = ("pyarrow", "DuckDB", "Polars")
@@ -18,14 +18,10 @@ _PEERS = ("pyarrow", "DuckDB", "Polars")
 
 def run(lab, runs):
     stored = lab.tpch_table()
-    copies = [shutil.copy(path, lab.scratch) for path in stored.files]
-    # Libraries size their thread pools when they are imported.
-    os.environ.update(POLARS_MAX_THREADS="1", OMP_NUM_THREADS="1")
-    try:
-        with new_process() as process:
-            rows = process.submit(_measure, replace(stored, files=copies), runs).result()
-    finally:
-        del os.environ["POLARS_MAX_THREADS"], os.environ["OMP_NUM_THREADS"]
+    (folder := lab.scratch / "kernel").mkdir()
+    copies = [shutil.copy(path, folder) for path in stored.files]
+    with new_process(POLARS_MAX_THREADS="1", OMP_NUM_THREADS="1", **KEEP_MEMORY) as process:
+        rows = process.submit(_measure, replace(stored, files=copies), runs).result()
     floor = _decompression_seconds(copies)
     table = report.table(["CPU seconds", "Kernel", *_PEERS], rows)
     return f"{table}\nDecompressing every page, and nothing else, takes {floor:.3f} s.\n"

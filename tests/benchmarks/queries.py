@@ -126,7 +126,6 @@ def _flights(_):
 
 
 _PARTS = {
-    "warm_up": lambda lab: [_lineitem(lab, 20_000)],
     "nested": _nested,
     "small_files": _small_files,
     "wide": _wide,

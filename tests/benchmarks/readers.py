@@ -36,8 +36,7 @@ def _expression(query):
 
 
 def read_embedded(stored, query):
-    (path,) = stored.files
-    dataset = lo.open_parquet(path, {"offload.mode": "never"})
+    dataset = lo.open_parquet(stored.folder, {"offload.mode": "never"})
     return lambda: dataset.to_table(filter=_expression(query))
 
 
@@ -50,7 +49,7 @@ def read_pyarrow(stored, query):
 
 
 def read_duckdb(stored, query):
-    connection = duckdb.connect(config=_OFFLINE)
+    connection = duckdb.connect(config=_OFFLINE).execute("set enable_progress_bar = false")
 
     def run():
         connection.read_parquet(stored.files).create_view("t")

@@ -10,7 +10,7 @@ from lakehouse_offload.ceph.cluster import Cluster
 from lakehouse_offload.engines.sql.query import Query
 from lakehouse_offload.engines.sql.tables import named_tables
 from tests.benchmarks import report
-from tests.benchmarks.contest import new_process
+from tests.benchmarks.contest import KEEP_MEMORY, new_process
 from tests.benchmarks.lab import forget_tables
 from tests.benchmarks.meter import measure, median
 from tests.engines.sql.answers import OFFLINE, TPCH, assert_same_answer
@@ -52,20 +52,19 @@ def without_join_filters(stored, query):
 
 def run(lab, runs):
     stored = {name: lab.tpch_table(name) for name in ("lineitem", "part")}
-    small = {name: lab.tpch_table(name, scale=0.01) for name in stored}
     size = stored["lineitem"].size_bytes
     reductions, joins = [], []
-    with new_process() as ours, new_process() as theirs:
+    with new_process(**KEEP_MEMORY) as ours, new_process(**KEEP_MEMORY) as theirs:
 
         def contest(query, *readers):
-            """Return each reader's cost. They take turns, after a run on small tables."""
+            """Return each reader's cost. They take turns, after a run that is not counted."""
             costs, answers = {reader: [] for reader in readers}, []
-            for tables in [small, *[stored] * runs]:
+            for _ in range(1 + runs):
                 answers.clear()
                 for reader in readers:
                     lab.make_cold("unshaped")
                     process = theirs if reader is with_duckdb else ours
-                    job = process.submit(_measure, lab.cluster.directory, reader, tables, query)
+                    job = process.submit(_measure, lab.cluster.directory, reader, stored, query)
                     answer, cost = job.result()
                     answers.append(answer)
                     assert_same_answer(answer, answers[0])

@@ -15,6 +15,15 @@ pub fn read_batch(bytes: &[u8]) -> Result<RecordBatch> {
     Ok(batch.ok_or_else(|| Error::invalid("the request lacks its literals"))??)
 }
 
+/// A stream this short is mostly metadata and padding, which Arrow's own compression leaves alone.
+const MAX_PACKED_BYTES: usize = 16 << 10;
+
+/// A short stream as one zstd frame. `None` for any other.
+pub fn packed(stream: &[u8]) -> Result<Option<Vec<u8>>> {
+    let is_short = (1..=MAX_PACKED_BYTES).contains(&stream.len());
+    Ok(is_short.then(|| zstd::bulk::compress(stream, 1)).transpose()?)
+}
+
 pub fn writer(schema: &Schema, compression: Compression) -> Result<StreamWriter<Vec<u8>>> {
     let options = IpcWriteOptions::default().try_with_compression(match compression {
         Compression::Plain => None,

@@ -39,7 +39,7 @@ impl Request {
 impl Reply {
     pub fn new(status: Status, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self { version: VERSION, status, message, next_row: 0, cpu_micros: 0 }
+        Self { version: VERSION, status, message, next_row: 0, cpu_micros: 0, unpacked_bytes: 0 }
     }
 
     /// The bytes that go before the reply's payload.

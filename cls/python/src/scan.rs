@@ -139,6 +139,7 @@ pub struct Reply {
     message: String,
     next_row: u64,
     cpu_micros: u64,
+    unpacked_bytes: u32,
     payload_offset: usize,
 }
 
@@ -148,13 +149,15 @@ impl Reply {
     fn new(bytes: &[u8]) -> PyResult<Self> {
         let (reply, payload_offset) = protocol::Reply::decode(bytes)
             .ok_or_else(|| NativeError::new_err("the reply is malformed"))?;
-        let protocol::Reply { version, status, message, next_row, cpu_micros } = reply;
+        let protocol::Reply { version, status, message, next_row, cpu_micros, unpacked_bytes } =
+            reply;
         Ok(Self {
             version,
             status: format!("{status:?}"),
             message,
             next_row,
             cpu_micros,
+            unpacked_bytes,
             payload_offset,
         })
     }

@@ -59,7 +59,11 @@ fn scan(request: &[u8], input: &mut dyn Input) -> Result<(Reply, Vec<u8>)> {
     }
     let next_row = scan.next_row().unwrap_or(request.end_row);
     let status = if next_row < asked_end { Status::More } else { Status::Done };
-    Ok((Reply { next_row, ..Reply::new(status, "") }, payload))
+    let reply = Reply { next_row, ..Reply::new(status, "") };
+    Ok(match ipc::packed(&payload)? {
+        Some(packed) => (Reply { unpacked_bytes: payload.len() as u32, ..reply }, packed),
+        None => (reply, payload),
+    })
 }
 
 fn cpu_micros() -> u64 {
