@@ -11,6 +11,7 @@ import click
 import pyarrow as pa
 
 from lakehouse_offload.cli.output import counted, print_line, print_table, printable
+from lakehouse_offload.scan.columns import child_fields, nested_type
 
 _TABLE_ROWS = 100
 
@@ -64,10 +65,17 @@ def _rows(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[Any, ...]]:
 
 
 def _python_values(array: pa.Array) -> list[Any]:
-    # Python's own types hold neither nanoseconds nor every year that Arrow's do.
-    return list(
-        (array.cast(pa.string()) if pa.types.is_temporal(array.type) else array).to_pylist()
-    )
+    shown = _with_times_as_text(array.type)
+    return list((array if shown == array.type else array.cast(shown)).to_pylist())
+
+
+def _with_times_as_text(kind: pa.DataType) -> pa.DataType:
+    """Python's own types hold neither nanoseconds nor every year that Arrow's do."""
+    fields = child_fields(kind)
+    shown = [field.with_type(_with_times_as_text(field.type)) for field in fields]
+    if shown != list(fields):
+        return nested_type(kind, shown)
+    return pa.string() if pa.types.is_temporal(kind) and not pa.types.is_interval(kind) else kind
 
 
 def _text(value: Any) -> str:

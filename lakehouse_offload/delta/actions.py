@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
@@ -12,7 +13,7 @@ from urllib.parse import quote, unquote
 import pyarrow as pa
 from deltalake.transaction import AddAction
 
-from lakehouse_offload.errors import UnsupportedError
+from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.scan.predicate import Value
 from lakehouse_offload.writing.files import WrittenFile, number_setting
 from lakehouse_offload.writing.statistics import LeafStatistics, text_above
@@ -22,6 +23,7 @@ _INDEXED_COLUMNS = 32
 _BOUND_CHARACTERS = 32
 _EPOCH = datetime(1970, 1, 1)
 _TICKS_PER_MS = {"ms": 1, "us": 10**3, "ns": 10**6}
+_IN_CALENDAR = re.compile(r"(?!0000)\d{4}-")
 _FLOAT_NAMES = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 
@@ -53,6 +55,8 @@ def partition_texts(values: pa.Array) -> list[str | None]:
     texts: list[str | None] = values.cast(pa.string()).to_pylist()
     if pa.types.is_floating(kind):
         return [text and _FLOAT_NAMES.get(text, text) for text in texts]
+    if pa.types.is_temporal(kind) and not all(map(_IN_CALENDAR.match, filter(None, texts))):
+        raise InvalidInputError("a Delta partition value must lie in the years 1 to 9999")
     if pa.types.is_timestamp(kind) and kind.tz:
         return [text and text.replace(" ", "T") for text in texts]
     return texts

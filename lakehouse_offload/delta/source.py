@@ -30,6 +30,7 @@ from lakehouse_offload.scan.source import Deletes, FileTask
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 
+_COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 _ESCAPED_BYTES = re.compile(rb"(\\u00[0-9A-Fa-f]{2})+")
 
 
@@ -158,4 +159,5 @@ def reading_log(name: str) -> Iterator[None]:
     except (DeltaError, OSError) as error:
         unsupported = isinstance(error, DeltaProtocolError) or "Unsupported" in str(error)
         kind = _UnsupportedLog if unsupported else _UnreadableLog
-        raise kind(f"cannot read the Delta table {name}: {error}") from error
+        cause = _COLOUR_CODES.sub("", str(error))
+        raise kind(f"cannot read the Delta table {name}: {cause}") from error

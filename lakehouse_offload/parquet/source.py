@@ -24,6 +24,7 @@ from lakehouse_offload.storage.withheld import Withheld
 
 # pyarrow skips names that start with a dot or an underscore.
 _ICEBERG_METADATA = re.compile(r"(/[^/._][^/]*)*/metadata/[^/._][^/]*\.metadata\.json(\.gz)?")
+_DELTA_LOG = re.compile(r"(/[^/._][^/]*)*/_delta_log/\d+\.json")
 
 
 class _NoSuchPath(InvalidInputError, FileNotFoundError):
@@ -44,7 +45,7 @@ class ParquetSource:
             listed = self._filesystem.get_file_info([root])
             if listed[0].type == fs.FileType.Directory:
                 listed = self._filesystem.get_file_info(fs.FileSelector(root, recursive=True))
-                self._refuse_iceberg_tables(root, listed)
+                self._refuse_tables(root, listed)
             found = ds.dataset(root, None, "parquet", self._filesystem, partitioning="hive")
         except FileNotFoundError as error:
             raise _NoSuchPath(f"there is no file or folder at {self.name}") from error
@@ -67,9 +68,12 @@ class ParquetSource:
     def open(self, location: str) -> StoredFile:
         return open_file(location, self._filesystem, location.removeprefix(self._scheme))
 
-    def _refuse_iceberg_tables(self, root: str, listed: list[fs.FileInfo]) -> None:
+    def _refuse_tables(self, root: str, listed: list[fs.FileInfo]) -> None:
         """Their folders also hold the files of old snapshots."""
         for info in listed:
+            if _DELTA_LOG.fullmatch(info.path.removeprefix(root)):
+                folder = self._scheme + info.path.rpartition("/_delta_log/")[0]
+                raise InvalidInputError(f"{folder} is a Delta table: open it with lo.DeltaTable")
             if _ICEBERG_METADATA.fullmatch(info.path.removeprefix(root)):
                 folder = self._scheme + info.path.rpartition("/metadata/")[0]
                 raise InvalidInputError(
@@ -82,7 +86,7 @@ class ParquetSource:
             (name,): pa.scalar(value, self.schema.field(name).type)
             for name, value in ds.get_partition_keys(file.partition_expression).items()
         }
-        return FileTask(self._scheme + file.path, size, None, constants=constants)
+        return FileTask(self._scheme + file.path, size, None, constants=constants, in_table=False)
 
 
 def open_parquet(

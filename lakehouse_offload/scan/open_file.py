@@ -21,6 +21,7 @@ class OpenFile:
         self, file: LiveFile, stored: StoredFile, binder: Binder, settings: Settings
     ) -> None:
         self.stored = stored
+        self.in_table = file.task.in_table
         self.is_held = file.task.held is not None
         if settings.mode == "never" or self.is_held:
             never = NotOffloadableError("offload.mode is never")

@@ -1,5 +1,6 @@
 """Scans one row group: on the storage side if that is possible and pays, else in the client."""
 
+import shlex
 import time
 import warnings
 from collections import Counter
@@ -11,7 +12,7 @@ import pyarrow as pa
 from lakehouse_offload import _native
 from lakehouse_offload.ceph.scan_call import BusyError
 from lakehouse_offload.errors import NotOffloadableError, NotOnCephError, OffloadWarning
-from lakehouse_offload.placement.extent import COPY_REMEDY, Extent
+from lakehouse_offload.placement.extent import COPY_REMEDY, RESTRIPE_REMEDY, Extent
 from lakehouse_offload.scan.cluster_calls import ClusterCalls
 from lakehouse_offload.scan.footer import decoding
 from lakehouse_offload.scan.indexes import Read
@@ -115,7 +116,7 @@ class RowGroupRunner:
                 problem = (
                     f"offload.mode is always, but {where} cannot be offloaded: {refusal.reason}"
                 )
-                raise NotOffloadableError(problem, self._remedy(refusal)) from refusal
+                raise NotOffloadableError(problem, self._remedy(file, refusal)) from refusal
             progress.refusal = refusal.with_traceback(None)
         if self.calls.stopped.is_set():
             return
@@ -190,15 +191,17 @@ class RowGroupRunner:
     def _rows_left(self, progress: _Progress) -> int | None:
         return None if self._limit is None else self._limit - progress.rows
 
-    def _remedy(self, refusal: NotOffloadableError) -> str:
+    def _remedy(self, file: OpenFile, refusal: NotOffloadableError) -> str:
         remedy = refusal.remedy or (COPY_REMEDY if isinstance(refusal, NotOnCephError) else "")
-        return remedy.replace("{table}", self._name)
+        if remedy == RESTRIPE_REMEDY and not file.in_table:
+            remedy = COPY_REMEDY
+        return remedy.replace("{table}", shlex.quote(self._name))
 
     def _record(
         self, file: OpenFile, task: RowGroupTask, progress: _Progress, seconds: float
     ) -> None:
         refusal = progress.refusal
-        remedy = self._remedy(refusal) if refusal else ""
+        remedy = self._remedy(file, refusal) if refusal else ""
         if refusal is None:
             self._any_offloaded = True
         elif not isinstance(refusal, NotOnCephError | _CheaperHereError | BusyError):

@@ -42,6 +42,8 @@ class FileTask:
     """Called from any thread, and only for a file that was not pruned."""
     held: StoredFile | None = None
     """The file itself, if it lies in memory and in no store: a table's pending rows."""
+    in_table: bool = True
+    """False for a loose file, which cannot be restriped."""
     share: tuple[int, int] = (0, 1)
     """Read only run i of the file's row groups, cut into n runs. Not for reductions."""
 

@@ -60,6 +60,11 @@ def test_other_statements_find_their_tables(query, run):
     assert "id" in result.output
 
 
+def test_nested_dates_beyond_pythons(run):
+    shown = run("select [date '9999-12-31' + 5] as days", "--format", "json").output
+    assert shown == '{"days": ["10000-01-05"]}\n'
+
+
 def test_a_result_is_copied_to_a_file(run, lakes, tmp_path):
     rows = f"select t.id, d.part from '{lakes[1].location}' d, db.t where t.id = d.id and t.id = 4"
     assert run(f"copy ({rows}) to '{tmp_path}/out.csv'").exit_code == 0

@@ -177,3 +177,14 @@ def test_files_go_where_deltalake_puts_the_log(scheme, name, tmp_path):
     lo.write_deltalake(uri, SECOND, mode="append")
     for table in (deltalake.DeltaTable(uri), lo.DeltaTable(uri)):
         assert pa.table(table.scan()).num_rows == 12
+
+
+@pytest.mark.parametrize("day", [2**31 - 1, 3_000_000, -800_000])
+def test_a_partition_value_that_the_log_cannot_spell(day, tmp_path):
+    def rows(number):
+        return pa.table({"id": [1], "day": pa.array([number], pa.date32())})
+
+    lo.write_deltalake(tmp_path, rows(0), partition_by=["day"])
+    with pytest.raises(lo.InvalidInputError, match="years 1 to 9999"):
+        lo.write_deltalake(tmp_path, rows(day), mode="append")
+    assert pa.table(deltalake.DeltaTable(tmp_path).scan()) == rows(0)

@@ -3,6 +3,7 @@ import os
 import pickle
 from decimal import Decimal
 
+import deltalake
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
@@ -136,3 +137,16 @@ def test_bad_paths(name, message, tmp_path):
     (tmp_path / "notes.txt").write_text("no Parquet here")
     with pytest.raises(lo.OffloadError, match=message):
         ParquetSource(tmp_path / name)
+
+
+def test_a_delta_table_is_not_read_as_plain_files(tmp_path):
+    deltalake.write_deltalake(tmp_path / "t", pa.table({"id": [1]}))
+    for folder in (tmp_path, tmp_path / "t"):
+        with pytest.raises(lo.InvalidInputError, match="/t is a Delta table"):
+            lo.open_parquet(folder)
+
+
+def test_loose_files_on_ceph_are_pointed_to_copy(cephfs_dir, ceph_properties):
+    pq.write_table(pa.table({"id": range(100)}), path := cephfs_dir / "a b.parquet")
+    with pytest.warns(lo.OffloadWarning, match=f"lakehouse-offload copy '{path}'"):
+        lo.open_parquet(path, ceph_properties).to_table()

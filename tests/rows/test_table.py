@@ -10,6 +10,7 @@ import pytest
 
 import lakehouse_offload as lo
 from lakehouse_offload.scan.executor import Scan
+from lakehouse_offload.scan.open_file import OpenFile
 from lakehouse_offload.scan.source import pinned
 from lakehouse_offload.tables import source_of
 from tests.lakes import LAKES, DeltaLake, IcebergLake, is_aligned, numbered
@@ -308,3 +309,18 @@ def test_get_skips_by_statistics_and_bloom_filters(lake):
         assert rows.get({"id": 101}) is None
     assert (absent.files_pruned, absent.row_groups_pruned, absent.row_groups_local) == (1, 1, 0)
     assert rows.get({"id": 100}) == {"id": 100, "part": None, "text": None}
+
+
+def test_get_skips_pages_by_their_index(lake, monkeypatch):
+    lake.create(numbered(0, 1)[:0])
+    lake.append_aligned(numbered(0, 100_000))
+    rows = lo.enable_rows(lake.offloaded(), "id", objects=1)
+    tasks, narrow = [], OpenFile.narrow
+
+    def recording(*arguments):
+        tasks.append(narrow(*arguments))
+        return tasks[-1]
+
+    monkeypatch.setattr(OpenFile, "narrow", recording)
+    assert rows.get({"id": 50_001})["part"] == "p0"
+    assert [task.live_rows < task.group.row_count / 4 for task in tasks] == [True]
