@@ -5,15 +5,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from lakehouse_offload.scan.columns import Column, child_fields, columns_by_name, is_list
-
-_BYTES_LAYOUTS = (
-    pa.string(),
-    pa.large_string(),
-    pa.string_view(),
-    pa.binary(),
-    pa.large_binary(),
-    pa.binary_view(),
-)
+from lakehouse_offload.scan.values import VARIABLE_BYTES
 
 
 def column_for(field: pa.Field, stored: Column | None) -> Column:
@@ -39,8 +31,8 @@ def same_values(stored: pa.DataType, declared: pa.DataType) -> bool:
         return True
     if pa.types.is_dictionary(declared):
         return same_values(stored, declared.value_type)
-    if stored in _BYTES_LAYOUTS:
-        return declared in _BYTES_LAYOUTS
+    if stored in VARIABLE_BYTES:
+        return declared in VARIABLE_BYTES
     ours, theirs = child_fields(stored), child_fields(declared)
     if is_list(stored) and is_list(declared):
         return same_values(ours[0].type, theirs[0].type)

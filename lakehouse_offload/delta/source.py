@@ -40,7 +40,6 @@ class DeltaFileTask(FileTask):
 
     log_path: str
     """URL-encoded, exactly as the log has it."""
-    modification_time_ms: int
 
     @property
     def partition_values(self) -> dict[str, pa.Scalar]:
@@ -89,13 +88,13 @@ class DeltaSource:
     def _read_tasks(self) -> Iterator[DeltaFileTask]:
         actions = self._actions
         statistics = LogStatistics(actions, self.columns, self._widens_types)
-        names = ("path", "size_bytes", "modification_time", "num_records", "deletion_vector")
+        names = ("path", "size_bytes", "num_records", "deletion_vector")
         listed = [
             actions[name].to_pylist() if name in actions.column_names else [None] * len(actions)
             for name in names
         ]
         partitions = {(name,): list(values) for name, values in self._partitions.items()}
-        for number, (path, size, modified, rows, vector) in enumerate(zip(*listed, strict=True)):
+        for number, (path, size, rows, vector) in enumerate(zip(*listed, strict=True)):
             location = self.store.locate(path)
             yield DeltaFileTask(
                 location,
@@ -105,7 +104,6 @@ class DeltaSource:
                 {key: values[number] for key, values in partitions.items()},
                 vector and partial(_deletes, vector, self.store, location),
                 log_path=path,
-                modification_time_ms=modified,
             )
 
     def _partition_values(self, table: deltalake.DeltaTable, name: str) -> pa.Array:

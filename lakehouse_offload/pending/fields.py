@@ -10,10 +10,9 @@ from lakehouse_offload.errors import UnsupportedError
 from lakehouse_offload.pending.definition import Definition
 from lakehouse_offload.scan.columns import FIELD_ID_KEY, Column, is_list, nested_type
 from lakehouse_offload.scan.source import Source
-from lakehouse_offload.scan.values import is_bytes, storage_type
+from lakehouse_offload.scan.values import SMALL_LAYOUTS, is_bytes, storage_type
 
 _MAPPING_ID_KEY = b"delta.columnMapping.id"
-_SMALL_TYPES = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 
 
@@ -74,7 +73,7 @@ def row_layout(columns: Sequence[Column], as_stored: bool = False) -> _native.Ro
 
 def _field(column: Column, as_stored: bool, label: str | None = None) -> pa.Field:
     """Every field may be null here: whoever takes the rows checks what is required."""
-    kind = _SMALL_TYPES.get(column.type, column.type)
+    kind = SMALL_LAYOUTS.get(column.type, column.type)
     if isinstance(kind, pa.StructType):
         kind = pa.struct(_field(child, as_stored) for child in column.children)
     elif column.children:

@@ -13,9 +13,7 @@ from lakehouse_offload.scan.footer import ParquetFile, decoding
 from lakehouse_offload.scan.predicate import Predicate
 from lakehouse_offload.scan.resolution import Resolver, Siblings
 from lakehouse_offload.scan.statistics import UNKNOWN, Bounds
-from lakehouse_offload.scan.values import storage_type, to_values
-
-_SMALL_LAYOUTS = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
+from lakehouse_offload.scan.values import SMALL_LAYOUTS, storage_type, to_values
 
 
 class Binding:
@@ -101,8 +99,8 @@ def _like(column: Column, written: pa.DataType) -> Column:
             column = replace(column, field=column.field.with_type(pa.list_(kind.value_field)))
         pairs = zip(column.children, fields, strict=True)
         return column.with_children([_like(child, field.type) for child, field in pairs])
-    if kind in _SMALL_LAYOUTS and storage_type(written) == _SMALL_LAYOUTS[kind]:
-        return replace(column, field=column.field.with_type(_SMALL_LAYOUTS[kind]))
+    if kind in SMALL_LAYOUTS and storage_type(written) == SMALL_LAYOUTS[kind]:
+        return replace(column, field=column.field.with_type(SMALL_LAYOUTS[kind]))
     return column
 
 

@@ -27,7 +27,7 @@ def storage_type(kind: pa.DataType) -> pa.DataType:
 def is_bytes(kind: pa.DataType) -> bool:
     """Tell whether values of this type are `bytes`."""
     kind = storage_type(kind)
-    return kind in _VARIABLE_BYTES or bool(pa.types.is_fixed_size_binary(kind))
+    return kind in VARIABLE_BYTES or bool(pa.types.is_fixed_size_binary(kind))
 
 
 def to_values(array: pa.Array) -> list[Value | None]:
@@ -46,7 +46,7 @@ def to_values(array: pa.Array) -> list[Value | None]:
         array = array.cast(pa.int8())
     elif pa.types.is_float16(kind):
         array = array.cast(pa.float32())
-    elif kind in _VARIABLE_BYTES:
+    elif kind in VARIABLE_BYTES:
         array = array.cast(pa.large_binary())
     return list(array.to_pylist())
 
@@ -107,7 +107,8 @@ def is_in(path: Path, kind: pa.DataType, literals: Iterable[Literal]) -> In:
     return In(path, tuple(sorted(values)))
 
 
-_VARIABLE_BYTES = (
+SMALL_LAYOUTS = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}
+VARIABLE_BYTES = (
     pa.string(),
     pa.large_string(),
     pa.string_view(),
