@@ -10,6 +10,7 @@ import pytest
 
 from lakehouse_offload.ceph.cluster import Cluster, missing_programs
 from tests.gateway import MIB, Gateway, add_unusual_storage
+from tests.oldest import missing_library
 
 # No test may find the developer's own cloud account, cluster or catalogs.
 for name in [name for name in os.environ if name.startswith(("AWS_", "CEPH_", "PYICEBERG_"))]:
@@ -26,6 +27,12 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     DAFT_ANALYTICS_ENABLED="0",
 )
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if library := missing_library(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason=f"Python 3.10 has no {library}"))
 
 
 def unavailable(reason):

@@ -8,6 +8,9 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import deltalake
+import pyarrow as pa
+import pyarrow.compute as pc
 from pyroaring import BitMap, BitMap64
 
 from lakehouse_offload.delta.store import TableStore
@@ -36,6 +39,18 @@ def read_deletion_vector(
             f"the deletion vector of {data_location} is damaged: {error}"
         ) from error
     return positions
+
+
+def expanded_vectors(table: deltalake.DeltaTable, store: TableStore) -> dict[str, BitMap64]:
+    """Return each file's deleted positions, by deltalake's own decoding of all vectors at once.
+
+    deltalake 1.6, the last for Python 3.10, does not show the descriptors.
+    """
+    vectors = pa.table(table.deletion_vectors())
+    return {
+        store.locate(uri.as_py()): BitMap64(pc.indices_nonzero(pc.invert(kept.values)).to_pylist())
+        for uri, kept in zip(vectors["filepath"], vectors["selection_vector"], strict=True)
+    }
 
 
 def _stored_bytes(descriptor: Mapping[str, Any], store: TableStore) -> bytes:

@@ -3,8 +3,8 @@
 from typing import Any
 
 import deltalake
+from deltalake._util import encode_partition_value
 from deltalake.fs import DeltaStorageHandler
-from deltalake.table import _filters_to_sql_predicate
 from pyarrow import fs
 
 
@@ -28,8 +28,9 @@ def files_ruled_out(table: deltalake.DeltaTable, predicate: Any) -> set[str]:
     return set(table._table.files("true")).difference(kept)
 
 
-def tuples_as_sql(filters: Any) -> str:
-    return _filters_to_sql_predicate(filters)
+def value_text(value: Any) -> str:
+    """Spell a filter's value as deltalake does."""
+    return encode_partition_value(value)
 
 
 def filesystem_at(uri: str, storage_options: dict[str, str]) -> fs.FileSystem:

@@ -1,7 +1,7 @@
 """One version of a Delta table as file tasks. deltalake replays the log; we read the files."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from deltalake.exceptions import DeltaError, DeltaProtocolError, TableNotFoundError
 
 from lakehouse_offload.delta import host
-from lakehouse_offload.delta.deletion_vectors import read_deletion_vector
+from lakehouse_offload.delta.deletion_vectors import expanded_vectors, read_deletion_vector
 from lakehouse_offload.delta.schema import check_readable, column_mapping_of, columns_of
 from lakehouse_offload.delta.statistics import LogStatistics
 from lakehouse_offload.delta.store import TableStore
@@ -66,7 +66,10 @@ class DeltaSource:
             self.partition_columns = tuple(table.metadata().partition_columns)
             self._actions = pa.table(table.get_add_actions())
             self._partitions = {n: self._partition_values(table, n) for n in self.partition_columns}
-        features = table.protocol().reader_features or ()
+            features = table.protocol().reader_features or ()
+            is_hidden = "deletion_vector" not in self._actions.column_names
+            may_have = is_hidden and "deletionVectors" in features
+            self._deleted = expanded_vectors(table, self.store) if may_have else {}
         self._widens_types = any(feature.startswith("typeWidening") for feature in features)
         self._tasks: list[DeltaFileTask] | None = None
 
@@ -89,20 +92,27 @@ class DeltaSource:
         actions = self._actions
         statistics = LogStatistics(actions, self.columns, self._widens_types)
         names = ("path", "size_bytes", "num_records", "deletion_vector")
-        listed = [
+        listed: list[list[Any]] = [
             actions[name].to_pylist() if name in actions.column_names else [None] * len(actions)
             for name in names
         ]
         partitions = {(name,): list(values) for name, values in self._partitions.items()}
+        if strays := self._deleted and self._deleted.keys() - map(self.store.locate, listed[0]):
+            raise UnreadableError(f"a deletion vector is for {min(strays)}, which is no live file")
         for number, (path, size, rows, vector) in enumerate(zip(*listed, strict=True)):
             location = self.store.locate(path)
+            deletes: Callable[[], Deletes] | None = None
+            if vector:
+                deletes = partial(_deletes, vector, self.store, location)
+            elif location in self._deleted:
+                deletes = partial(Deletes, self._deleted[location])
             yield DeltaFileTask(
                 location,
                 size,
                 rows,
-                partial(statistics.bounds, number, vector is not None),
+                partial(statistics.bounds, number, deletes is not None),
                 {key: values[number] for key, values in partitions.items()},
-                vector and partial(_deletes, vector, self.store, location),
+                deletes,
                 log_path=path,
             )
 

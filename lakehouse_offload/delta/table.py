@@ -28,6 +28,7 @@ from lakehouse_offload.delta.pending import (
     latest_committed,
 )
 from lakehouse_offload.delta.source import DeltaSource, reading_log
+from lakehouse_offload.delta.tuple_filters import tuples_as_sql
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.filters.split import FilteredScan, RowFilter
 from lakehouse_offload.filters.sql import DATAFUSION, parse_filter
@@ -213,7 +214,7 @@ class DeltaTable(deltalake.DeltaTable):
                 '`partitions`, `filesystem` and pyarrow expressions require engine="pyarrow"'
             )
         if isinstance(filters, list):
-            filters = _converted(host.tuples_as_sql, filters) if filters else None
+            filters = _converted(tuples_as_sql, filters) if filters else None
         return self._sql_scan(columns, filters, datafusion_layout).to_table()
 
     def _sql_scan(
@@ -232,9 +233,7 @@ class DeltaTable(deltalake.DeltaTable):
         if not isinstance(source, PendingSource):
             return SourceView(source, excluded=self._ruled_out(predicate))
         # Pending rows lie in no file, so the predicate is applied to rows.
-        text = (
-            predicate if isinstance(predicate, str) else _converted(host.tuples_as_sql, predicate)
-        )
+        text = predicate if isinstance(predicate, str) else _converted(tuples_as_sql, predicate)
         row_filter = parse_filter(source, text, DATAFUSION)
         if row_filter.residual:
             raise InvalidInputError(

@@ -1,5 +1,6 @@
 """`write_deltalake`: aligned files at once where that is safe, else deltalake's, then restriped."""
 
+import copy
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from lakehouse_offload.errors import (
     OffloadError,
     OffloadWarning,
 )
+from lakehouse_offload.extras import release_of
 from lakehouse_offload.iceberg.errors import error_like
 from lakehouse_offload.maintenance.restripe import Restripe
 from lakehouse_offload.settings import Settings
@@ -49,6 +51,10 @@ def write_deltalake(
     `properties` takes the `offload.*` keys; they are needed only to learn the stripe size of an
     S3 gateway that does not use the default.
     """
+    if mode == "overwrite" and release_of("deltalake") < (1, 7):
+        # It would retry after a restripe or an OPTIMIZE, and leave the rewritten rows in place.
+        commit_properties = copy.copy(commit_properties) or deltalake.CommitProperties()
+        commit_properties.max_commit_retries = 0
     options = WriteOptions(
         [partition_by] if isinstance(partition_by, str) else partition_by,
         mode,

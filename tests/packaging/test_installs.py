@@ -48,17 +48,18 @@ def test_a_clean_install_offloads(source, request, ceph_installed, tmp_path):
     assert re.search(r"Row groups: [1-9]\d* offloaded, 0 read locally", shown)
 
 
-def test_the_oldest_python_with_the_lowest_dependencies(wheel, tmp_path):
-    run(os.environ.get("PYTHON_OLDEST", "python3.10"), "-m", "venv", "env", folder=tmp_path)
+@pytest.mark.parametrize("python", [os.environ.get("PYTHON_OLDEST", "python3.10"), sys.executable])
+def test_the_lowest_dependencies(python, wheel, tmp_path):
+    run(python, "-m", "venv", "env", folder=tmp_path)
     install = [UV, "pip", "install", "--python", "env/bin/python"]
     extras = [f"--extra={name}" for name in ("dask", "duckdb", "pandas", "polars")]
     lowest = ["--resolution=lowest-direct", "--requirements", CHECKOUT / "pyproject.toml"]
     run(*install, *lowest, *extras, folder=tmp_path)
     run(*install, "--no-deps", wheel, folder=tmp_path)
-    run(*install, "hypothesis", "pytest", "pytest-timeout", "tpchgen-cli", folder=tmp_path)
+    run(*install, "--group", f"{CHECKOUT}/pyproject.toml:dev", folder=tmp_path)
     assert "The rows agree" in run("env/bin/lakehouse-offload", "demo", folder=tmp_path)
 
-    # Ceph's binding is built for one Python only, so the tests that need a cluster skip.
+    # Ceph's binding is not linked, so the tests that need a cluster skip.
     for name in ("tests", "samples", "catalogs", "docs"):
         shutil.copytree(CHECKOUT / name, tmp_path / name)
     shutil.copy(CHECKOUT / "pyproject.toml", tmp_path)
