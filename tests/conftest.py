@@ -10,7 +10,7 @@ import pytest
 
 from lakehouse_offload.ceph.cluster import Cluster, missing_programs
 from tests.gateway import MIB, Gateway, add_unusual_storage
-from tests.oldest import missing_library
+from tests.oldest import reason_to_skip
 
 # No test may find the developer's own cloud account, cluster or catalogs.
 for name in [name for name in os.environ if name.startswith(("AWS_", "CEPH_", "PYICEBERG_"))]:
@@ -31,8 +31,8 @@ os.environ.update(
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if library := missing_library(item.nodeid):
-            item.add_marker(pytest.mark.skip(reason=f"Python 3.10 has no {library}"))
+        if reason := reason_to_skip(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def unavailable(reason):

@@ -17,9 +17,11 @@ import pyarrow.parquet as pq
 from pyroaring import BitMap64
 
 from lakehouse_offload.scan.columns import child_fields, nested_type
-from tests.oldest import IS_OLDEST
+from tests.oldest import OLD_DELTALAKE
 
-FEATURES = ["columnMapping", "deletionVectors", "timestampNtz"] + ["typeWidening"] * (not IS_OLDEST)
+FEATURES = ["columnMapping", "deletionVectors", "timestampNtz"] + ["typeWidening"] * (
+    not OLD_DELTALAKE
+)
 _ID, _PHYSICAL_NAME = b"delta.columnMapping.id", b"delta.columnMapping.physicalName"
 _Z85 = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
 

@@ -7,7 +7,7 @@ import pytest
 
 import lakehouse_offload as lo
 from tests import corpus
-from tests.oldest import IS_OLDEST
+from tests.oldest import OLD_DELTALAKE
 from tests.random_rows import sql_literal
 from tests.sample_filters import sample_filters
 
@@ -29,7 +29,7 @@ def test_rows_and_types(case, side):
     assert rows.schema.equals(pa.schema(host.schema().to_arrow()), check_metadata=True)
     if case["datafusion_reader"] == "ok":
         assert streamed.schema == pa.table(host.scan()).schema
-    if case["datafusion_reader"] == "ok" and not IS_OLDEST:
+    if case["datafusion_reader"] == "ok" and not OLD_DELTALAKE:
         theirs = host.to_pyarrow_table(engine="datafusion")
         assert table.to_pyarrow_table(engine="datafusion").schema == theirs.schema
 
