@@ -92,6 +92,9 @@ class Reduction:
     @staticmethod
     def top(keys: Sequence[tuple[int, bool, bool]], count: int) -> Reduction: ...
 
+def use_huge_pages_in_thread() -> None:
+    """Make large results cheaper to build in this thread, at some cost in memory."""
+
 def bloom_filter(keys: Any) -> bytes:
     """The filter that holds the first column of a `pyarrow.RecordBatch`, which has no nulls."""
 

@@ -1,13 +1,14 @@
 """A scan of a snapshot: plans it, runs its row groups in parallel, and returns rows in order."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
 
 import pyarrow as pa
 
+from lakehouse_offload import _native
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.scan.columns import MAX_SCHEMA_DEPTH, Column, find_column, schema_of
 from lakehouse_offload.scan.footer import RowGroup
@@ -27,9 +28,10 @@ from lakehouse_offload.scan.reduction import Reduction
 from lakehouse_offload.scan.row_groups import RowGroupRunner
 from lakehouse_offload.scan.source import Source, pinned
 
-# What a streaming scan holds ahead of its consumer, in all and for one row group.
-_STREAM_BYTES = 80 << 20
-_PIECE_BYTES = 32 << 20
+# What a streaming scan holds ahead of its consumer: for each call of its window, and of one row
+# group. The rest of a larger one is decoded when the consumer gets there.
+_BYTES_PER_CALL = 6 << 20
+_PIECE_BYTES = 16 << 20
 # The compressed chunks that a scan into one table holds at once.
 _FETCH_BYTES = 1 << 30
 
@@ -109,7 +111,7 @@ class _Run:
         wanted = self._scan.limit
         if wanted == 0:
             return
-        with self._pool() as pool:
+        with self._pool(None if streaming else _native.use_huge_pages_in_thread) as pool:
             for batch in self._run(pool, self._work(pool, self._files()), streaming):
                 if wanted is not None and (wanted := wanted - batch.num_rows) <= 0:
                     # Before the last batch, because its consumer need not come back for more.
@@ -148,8 +150,8 @@ class _Run:
                 self._runner.predict(file, task)
 
     @contextmanager
-    def _pool(self) -> Iterator[ThreadPoolExecutor]:
-        pool = ThreadPoolExecutor(self._threads, thread_name_prefix="lakehouse-offload")
+    def _pool(self, prepare: Callable[[], None] | None = None) -> Iterator[ThreadPoolExecutor]:
+        pool = ThreadPoolExecutor(self._threads, "lakehouse-offload", prepare)
         try:
             yield pool
         finally:
@@ -211,7 +213,7 @@ class _Run:
             max_items=self._threads if streaming else 4 * self._threads,
             slow_start=self._may_stop_early,
             weigh=weigh,
-            max_weight=_STREAM_BYTES if streaming else _FETCH_BYTES,
+            max_weight=self._settings.window * _BYTES_PER_CALL if streaming else _FETCH_BYTES,
         )
         batches = chain.from_iterable(results)
         return self._scan.reduction.results(batches) if self._scan.reduction else batches

@@ -1,5 +1,6 @@
 //! The kernel and the aligned writer as a Python module; `_native.pyi` documents it.
 
+mod allocator;
 mod arrow;
 mod footer;
 mod input;
@@ -13,10 +14,6 @@ use offload_kernel::Error;
 use pyo3::create_exception;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
-
-// Decoding allocates and frees large buffers, for which glibc goes to the kernel each time.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 create_exception!(_native, NativeError, PyException);
 create_exception!(_native, ChecksumError, NativeError);
@@ -43,6 +40,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("MAX_REQUEST_BYTES", offload_protocol::MAX_REQUEST_BYTES)?;
     module.add("MAX_REPLY_BYTES", offload_protocol::MAX_REPLY_BYTES)?;
     rows::register(module)?;
+    module.add_function(wrap_pyfunction!(allocator::use_huge_pages_in_thread, module)?)?;
     module.add_class::<arrow::Exported>()?;
     module.add_class::<footer::Footer>()?;
     module.add_class::<reduce::Reduction>()?;
