@@ -26,7 +26,6 @@ _ZSTD_TO_LZ4 = 0.65
 # A reply under this share of the chunks wins on any link, and one over that share on none.
 _CLEAR_WIN = 0.3
 _WORTHWHILE = 0.8
-_TOO_SMALL_TO_COMPRESS = 1024
 
 
 class Policy:
@@ -55,7 +54,7 @@ class Policy:
         costs = {way: sizes["Plain"] * cost for way, cost in _REPLY_COSTS.items()}
         if self.is_clear_win(task):
             # Even a mistaken estimate then costs the link little.
-            ways: list[Way] = ["Plain" if self._is_tiny(task) else "Lz4"]
+            ways: list[Way] = ["Lz4"]
         else:
             sizes["Chunks"], costs["Chunks"] = stored, 0.0
             worthwhile = (way for way in _REPLY_COSTS if sizes[way] < _WORTHWHILE * stored)
@@ -90,8 +89,3 @@ class Policy:
         stored = share * task.kernel.output_stored_bytes
         lz4 = max(stored, min(decoded * _LZ4_TO_DECODED, stored * _LZ4_TO_STORED))
         return {"Plain": max(decoded, lz4), "Lz4": lz4, "Zstd": max(stored, lz4 * _ZSTD_TO_LZ4)}
-
-    def _is_tiny(self, task: RowGroupTask) -> bool:
-        """Tell whether the reply is surely, or has so far been, too small to compress."""
-        is_known = not task.is_estimate or self._expected_rows > 0
-        return is_known and self._reply_bytes(task)["Plain"] < _TOO_SMALL_TO_COMPRESS

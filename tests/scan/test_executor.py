@@ -111,12 +111,12 @@ def test_count_sends_no_rows(source, rows):
 
 def test_an_unaligned_file_on_ceph_warns_once_with_the_command(cephfs_dir, ceph_properties, rows):
     pq.write_table(rows, cephfs_dir / "rows.parquet", row_group_size=50_000)
-    with pytest.warns(lo.OffloadWarning, match="lakehouse-offload restripe") as caught:
+    with pytest.warns(lo.OffloadWarning, match="lakehouse-offload copy") as caught:
         found, profile = scanned(ParquetSource(cephfs_dir, ceph_properties), RARE)
     assert len(caught) == 1
     assert found.equals(rows.filter(pc.field("chance") < 10))
     assert profile.reasons == {"the file is not aligned to Ceph's objects": 4}
-    with pytest.raises(lo.OffloadError, match=r"always.*not aligned.*restripe"):
+    with pytest.raises(lo.OffloadError, match=r"always.*not aligned.*copy"):
         scanned(ParquetSource(cephfs_dir, {**ceph_properties, "offload.mode": "always"}), RARE)
 
 

@@ -15,13 +15,20 @@ pub fn read_batch(bytes: &[u8]) -> Result<RecordBatch> {
     Ok(batch.ok_or_else(|| Error::invalid("the request lacks its literals"))??)
 }
 
-/// A stream this short is mostly metadata and padding, which Arrow's own compression leaves alone.
-const MAX_PACKED_BYTES: usize = 16 << 10;
+const MAX_PACKED_ROWS: usize = 256;
+const MAX_PACKED_BYTES: usize = 1 << 20;
 
-/// A short stream as one zstd frame. `None` for any other.
-pub fn packed(stream: &[u8]) -> Result<Option<Vec<u8>>> {
-    let is_short = (1..=MAX_PACKED_BYTES).contains(&stream.len());
-    Ok(is_short.then(|| zstd::bulk::compress(stream, 1)).transpose()?)
+/// A few rows are mostly metadata and padding, which Arrow's own compression leaves alone.
+pub fn is_worth_packing(batch: &RecordBatch) -> bool {
+    batch.num_rows() <= MAX_PACKED_ROWS && batch.get_array_memory_size() <= MAX_PACKED_BYTES
+}
+
+/// A stream of one batch as one zstd frame, and the stream's length.
+pub fn packed(batch: &RecordBatch) -> Result<(Vec<u8>, usize)> {
+    let mut writer = writer(batch.schema_ref(), Compression::Plain)?;
+    writer.write(batch)?;
+    let stream = writer.into_inner()?;
+    Ok((zstd::bulk::compress(&stream, 1)?, stream.len()))
 }
 
 pub fn writer(schema: &Schema, compression: Compression) -> Result<StreamWriter<Vec<u8>>> {

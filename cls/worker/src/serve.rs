@@ -42,28 +42,30 @@ fn scan(request: &[u8], input: &mut dyn Input) -> Result<(Reply, Vec<u8>)> {
     let asked_end = request.end_row;
     request.end_row = asked_end.min(request.first_row.saturating_add(MAX_ROWS));
     let mut scan = Scan::start(&request, input)?;
-    let mut payload = Vec::new();
-    if let Some(first) = scan.next_batch()? {
-        let mut writer = ipc::writer(scan.schema(), request.compression)?;
-        writer.write(&first)?;
-        while writer.get_ref().len() < request.max_reply_bytes as usize
-            && started.elapsed() < TIME_SLICE
-        {
-            let Some(batch) = scan.next_batch()? else { break };
-            writer.write(&batch)?;
+    let (payload, unpacked_bytes) = match scan.next_batch()? {
+        None => (Vec::new(), 0),
+        Some(only) if scan.next_row().is_none() && ipc::is_worth_packing(&only) => {
+            ipc::packed(&only)?
         }
-        payload = writer.into_inner()?;
-    }
+        Some(first) => {
+            let mut writer = ipc::writer(scan.schema(), request.compression)?;
+            writer.write(&first)?;
+            while writer.get_ref().len() < request.max_reply_bytes as usize
+                && started.elapsed() < TIME_SLICE
+            {
+                let Some(batch) = scan.next_batch()? else { break };
+                writer.write(&batch)?;
+            }
+            (writer.into_inner()?, 0)
+        }
+    };
     if payload.len() > MAX_REPLY_BYTES - HEADER_ROOM {
         return Err(Error::TooLarge("a row"));
     }
     let next_row = scan.next_row().unwrap_or(request.end_row);
     let status = if next_row < asked_end { Status::More } else { Status::Done };
-    let reply = Reply { next_row, ..Reply::new(status, "") };
-    Ok(match ipc::packed(&payload)? {
-        Some(packed) => (Reply { unpacked_bytes: payload.len() as u32, ..reply }, packed),
-        None => (reply, payload),
-    })
+    let unpacked_bytes = unpacked_bytes as u32;
+    Ok((Reply { next_row, unpacked_bytes, ..Reply::new(status, "") }, payload))
 }
 
 fn cpu_micros() -> u64 {
