@@ -126,6 +126,8 @@ class RowGroupScan:
     ) -> None: ...
     def without(self, rows: Sequence[tuple[int, int]]) -> tuple[RowGroupScan, int]:
         """The same scan less these row ranges, and how many rows it then leaves out."""
+    def counting(self) -> RowGroupScan:
+        """The same rows with no columns. Not for a reduction."""
     def encode(
         self,
         *,

@@ -111,8 +111,12 @@ class _Run:
         wanted = self._scan.limit
         if wanted == 0:
             return
-        with self._pool(None if streaming else _native.use_huge_pages_in_thread) as pool:
-            for batch in self._run(pool, self._work(pool, self._files()), streaming):
+        # Few threads should decode a stream: each keeps the memory that it once needed.
+        with (
+            self._pool() as openers,
+            self._pool(None if streaming else _native.use_huge_pages_in_thread) as pool,
+        ):
+            for batch in self._run(pool, self._work(openers, self._files()), streaming):
                 if wanted is not None and (wanted := wanted - batch.num_rows) <= 0:
                     # Before the last batch, because its consumer need not come back for more.
                     self._runner.warn_if_unaided()

@@ -48,6 +48,12 @@ class Policy:
     def is_clear_win(self, task: RowGroupTask) -> bool:
         return self._reply_bytes(task)["Lz4"] <= _CLEAR_WIN * task.kernel.stored_bytes
 
+    def wants_count(self, task: RowGroupTask) -> bool:
+        """Tell whether only a guess speaks against offloading. Skewed values make it a poor one,
+        and having the OSD count the matches costs little more than a round trip."""
+        is_guess = bool(task.terms) and not (task.is_reduced or self._expected_rows)
+        return is_guess and self._limit is None and not self.is_clear_win(task)
+
     def choose(self, task: RowGroupTask, must_offload: bool) -> Way:
         stored = task.kernel.stored_bytes
         sizes = self._reply_bytes(task)

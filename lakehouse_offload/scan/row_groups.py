@@ -5,7 +5,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -108,6 +108,8 @@ class RowGroupRunner:
         extent = None
         try:
             extent = file.route.locate(task.group)
+            if not self._insists and self.policy.wants_count(task):
+                self.policy.observe(task, self._count(extent, task, progress))
             yield from self._offload(extent, self._choose(task), task, progress)
             return
         except NotOffloadableError as refusal:
@@ -133,6 +135,14 @@ class RowGroupRunner:
         if way == "Chunks":
             raise _CheaperHereError("so many rows match that the stored chunks are cheaper to send")
         return way
+
+    def _count(self, extent: Extent, task: RowGroupTask, progress: _Progress) -> int:
+        counted = _Progress()
+        counting = replace(task, kernel=task.kernel.counting())
+        rows = sum(map(len, self._offload(extent, "Plain", counting, counted)))
+        progress.bytes_received += counted.bytes_received
+        progress.storage_cpu_seconds += counted.storage_cpu_seconds
+        return rows
 
     def _offload(
         self, extent: Extent, way: Way, task: RowGroupTask, progress: _Progress

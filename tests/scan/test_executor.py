@@ -109,6 +109,14 @@ def test_count_sends_no_rows(source, rows):
     assert max(one.bytes_received for one in profile.decisions if one.side == "offloaded") < 500
 
 
+def test_skewed_values_do_not_mislead_the_first_choice(on_ceph, rows):
+    # By the bounds, nearly every row would be above the threshold.
+    skewed = rows[:5000].set_column(1, "chance", pa.array([*range(4999), 10**9]))
+    found, profile = scanned(on_ceph(skewed)(), Compare(("chance",), ">", 4990))
+    assert found.equals(skewed[4991:])
+    assert (profile.row_groups_offloaded, profile.row_groups_local) == (1, 0)
+
+
 def test_an_unaligned_file_on_ceph_warns_once_with_the_command(cephfs_dir, ceph_properties, rows):
     pq.write_table(rows, cephfs_dir / "rows.parquet", row_group_size=50_000)
     with pytest.warns(lo.OffloadWarning, match="lakehouse-offload copy") as caught:

@@ -85,6 +85,12 @@ impl RowGroupScan {
         })
     }
 
+    fn counting(&self) -> Self {
+        let mut request = self.request.clone();
+        request.projection.output_count = 0;
+        Self { request, ..*self }
+    }
+
     #[pyo3(signature = (*, shift, first_row, limit, max_reply_bytes, compression))]
     fn encode(
         &self,
