@@ -41,7 +41,8 @@ def on_s3(request, tmp_path, s3_prefix, cluster):
     kind = "iceberg" if request.param == "iceberg" else "delta"
     lake, table = aligned_table(kind, tmp_path, s3_prefix, cluster, numbered(0, 50))
     if request.param == "parquet":
-        return lo.open_parquet(lake.location, {**cluster.properties, "offload.mode": "always"})
+        (file,) = lake.files()
+        return lo.open_parquet(file, {**cluster.properties, "offload.mode": "always"})
     return table
 
 
