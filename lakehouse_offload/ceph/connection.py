@@ -29,6 +29,10 @@ class CephError(NotOffloadableError):
         super().__init__(reason, remedy)
         self.errno = number
 
+    def anew(self) -> "CephError":
+        """Return a copy with no traceback, which would keep the caller's open files alive."""
+        return CephError(self.reason, self.remedy, self.errno)
+
 
 class Connection:
     """One client session, shared by all threads and never shut down: that can crash the binding."""
@@ -125,15 +129,11 @@ def connect(settings: Settings) -> Connection:
         if key not in _connections:
             failed_at, failure = _failures.get(key, (0.0, None))
             if failure and time.monotonic() - failed_at < _RETRY_AFTER_SECONDS:
-                raise CephError(failure.reason, failure.remedy, failure.errno)
+                raise failure.anew()
             try:
                 _connections[key] = Connection(settings)
             except CephError as error:
-                # A copy, because the traceback would keep the caller's open files alive.
-                _failures[key] = (
-                    time.monotonic(),
-                    CephError(error.reason, error.remedy, error.errno),
-                )
+                _failures[key] = time.monotonic(), error.anew()
                 raise
         return _connections[key]
 

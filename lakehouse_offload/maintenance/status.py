@@ -1,17 +1,16 @@
 """`status`: how much of a table the OSDs can scan, why not the rest, and what would help."""
 
 import itertools
-import shlex
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from lakehouse_offload.errors import NotOffloadableError, NotOnCephError, UnreadableError
+from lakehouse_offload.errors import NotOffloadableError, UnreadableError
 from lakehouse_offload.maintenance.formats import latest_writer, selected_tasks
 from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE, small_file_bytes
-from lakehouse_offload.placement.extent import COPY_REMEDY, RESTRIPE_REMEDY
+from lakehouse_offload.placement.extent import RESTRIPE_REMEDY, advice_for, remedy_of
 from lakehouse_offload.rows.upkeep import RowsStatus, rows_status
 from lakehouse_offload.scan.footer import open_parquet_file
 from lakehouse_offload.scan.routing import route_of
@@ -74,8 +73,7 @@ def status(table: Any) -> TableStatus:
             if rewritable and file.size_bytes < small_file_bytes(writer):
                 small[writer.partition_of(task)] += 1
             for (reason, remedy), sizes in file.blocked.items():
-                remedy = COPY_REMEDY if remedy == RESTRIPE_REMEDY and not rewritable else remedy
-                text = remedy.replace("{table}", shlex.quote(found.table))
+                text = advice_for(found.table, remedy, rewritable)
                 obstacle = obstacles.setdefault((reason, text), Obstacle(reason, text))
                 obstacle.files += 1
                 obstacle.row_groups += len(sizes)
@@ -84,7 +82,7 @@ def status(table: Any) -> TableStatus:
     found.obstacles = sorted(obstacles.values(), key=lambda obstacle: -obstacle.data_bytes)
     if found.data_bytes:
         found.offloadable_share = found.offloadable_bytes / found.data_bytes
-    merge = RESTRIPE_REMEDY.format(table=shlex.quote(found.table)) if found.small_files else None
+    merge = advice_for(found.table, RESTRIPE_REMEDY, True) if found.small_files else None
     found.advice = next(filter(None, (obstacle.remedy for obstacle in found.obstacles)), merge)
     return found
 
@@ -117,8 +115,7 @@ def _examined(writer: TableWriter, task: FileTask) -> _FileStatus:
             route.locate(group)
             sizes = file.offloadable
         except NotOffloadableError as error:
-            remedy = error.remedy or (COPY_REMEDY if isinstance(error, NotOnCephError) else "")
-            sizes = file.blocked.setdefault((error.reason, remedy), [])
+            sizes = file.blocked.setdefault((error.reason, remedy_of(error)), [])
         sizes.append(group.end - group.start)
     return file
 

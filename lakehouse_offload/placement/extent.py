@@ -1,12 +1,13 @@
 """The one answer that every placement gives."""
 
 import bisect
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from lakehouse_offload.ceph.objects import ObjectName
-from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.errors import NotOffloadableError, NotOnCephError
 
 RESTRIPE_REMEDY = "run `lakehouse-offload restripe {table}`"
 COPY_REMEDY = "set offload.pool to a replicated pool and run `lakehouse-offload copy {table}`"
@@ -32,6 +33,17 @@ class Placement(Protocol):
 
     def locate(self, start: int, end: int) -> Extent:
         """Return the extent that holds all of [start, end), or raise `NotOffloadableError`."""
+
+
+def remedy_of(error: NotOffloadableError) -> str:
+    return error.remedy or (COPY_REMEDY if isinstance(error, NotOnCephError) else "")
+
+
+def advice_for(table: str, remedy: str, may_restripe: bool) -> str:
+    """Return a remedy as a user would follow it for this table."""
+    if remedy == RESTRIPE_REMEDY and not may_restripe:
+        remedy = COPY_REMEDY
+    return remedy.replace("{table}", shlex.quote(table))
 
 
 def erasure_coded() -> NotOffloadableError:

@@ -48,7 +48,7 @@ class ClusterCalls:
     def _slot(self) -> Iterator[Connection]:
         with self._window:
             if len(self._timeouts) >= _MAX_TIMEOUTS:
-                raise CephError(self._timeouts[0].reason, self._timeouts[0].remedy, errno.ETIMEDOUT)
+                raise self._timeouts[0].anew()
             self._connection = self._connection or connect(self._settings)
             try:
                 yield self._connection

@@ -1,6 +1,5 @@
 """Scans one row group: on the storage side if that is possible and pays, else in the client."""
 
-import shlex
 import time
 import warnings
 from collections import Counter
@@ -12,7 +11,7 @@ import pyarrow as pa
 from lakehouse_offload import _native
 from lakehouse_offload.ceph.scan_call import BusyError
 from lakehouse_offload.errors import NotOffloadableError, NotOnCephError, OffloadWarning
-from lakehouse_offload.placement.extent import COPY_REMEDY, RESTRIPE_REMEDY, Extent
+from lakehouse_offload.placement.extent import Extent, advice_for, remedy_of
 from lakehouse_offload.scan.cluster_calls import ClusterCalls
 from lakehouse_offload.scan.footer import decoding
 from lakehouse_offload.scan.indexes import Read
@@ -202,10 +201,7 @@ class RowGroupRunner:
         return None if self._limit is None else self._limit - progress.rows
 
     def _remedy(self, file: OpenFile, refusal: NotOffloadableError) -> str:
-        remedy = refusal.remedy or (COPY_REMEDY if isinstance(refusal, NotOnCephError) else "")
-        if remedy == RESTRIPE_REMEDY and not file.in_table:
-            remedy = COPY_REMEDY
-        return remedy.replace("{table}", shlex.quote(self._name))
+        return advice_for(self._name, remedy_of(refusal), may_restripe=file.in_table)
 
     def _record(
         self, file: OpenFile, task: RowGroupTask, progress: _Progress, seconds: float
