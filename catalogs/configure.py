@@ -10,7 +10,7 @@ from string import Template
 import click
 
 from lakehouse_offload import OffloadError
-from lakehouse_offload.ceph.cluster import Cluster
+from lakehouse_offload.devcluster.cluster import Cluster
 
 FROM_PROPERTIES = {
     "CEPH_CONF": "offload.ceph.conf",

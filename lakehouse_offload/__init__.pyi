@@ -1,8 +1,13 @@
-from .delta.table import DeltaTable as DeltaTable
+from .api.delta.table import DeltaTable as DeltaTable
+from .api.delta.write import write_deltalake as write_deltalake
+from .api.iceberg.catalog import load_catalog as load_catalog
+from .api.tables import offload as offload
+from .api.tables import open_parquet as open_parquet
+from .api.tables import to_dataset as to_dataset
+from .engines.duckdb.entry import sql as sql
 from .engines.frames import to_dask as to_dask
 from .engines.frames import to_polars as to_polars
 from .engines.frames import to_spark as to_spark
-from .engines.sql.entry import sql as sql
 from .errors import ConflictError as ConflictError
 from .errors import InvalidInputError as InvalidInputError
 from .errors import NotOffloadableError as NotOffloadableError
@@ -12,13 +17,10 @@ from .errors import OutOfRangeError as OutOfRangeError
 from .errors import UnknownOutcomeError as UnknownOutcomeError
 from .errors import UnreadableError as UnreadableError
 from .errors import UnsupportedError as UnsupportedError
-from .iceberg.catalog import load_catalog as load_catalog
 from .maintenance.copy import copy_to_pool as copy_to_pool
-from .maintenance.delta_writes import write_deltalake as write_deltalake
 from .maintenance.gc import gc as gc
 from .maintenance.restripe import restripe as restripe
 from .maintenance.status import status as status
-from .parquet.source import open_parquet as open_parquet
 from .rows.lifecycle import disable_rows as disable_rows
 from .rows.lifecycle import enable_rows as enable_rows
 from .rows.lifecycle import open_rows as open_rows
@@ -26,5 +28,3 @@ from .rows.table import MissingRowError as MissingRowError
 from .rows.table import Rows as Rows
 from .scan.profiling import Profile as Profile
 from .scan.profiling import profile as profile
-from .tables import offload as offload
-from .tables import to_dataset as to_dataset

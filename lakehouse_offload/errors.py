@@ -1,5 +1,8 @@
 """The errors and the warning that this package raises."""
 
+from functools import cache
+from typing import Any
+
 
 class OffloadError(Exception):
     """Base of every error that this package raises."""
@@ -48,3 +51,31 @@ class NotOnCephError(NotOffloadableError):
 
 class OffloadWarning(UserWarning):
     """A scan on Ceph gave the right rows, but without the help of the OSDs."""
+
+
+def error_like(ours: type, theirs: type, message: str) -> OffloadError:
+    """Return an error that is an instance of both classes, so that an `except` clause written
+    for the host library catches it."""
+    error: OffloadError = _both(ours, theirs)(message)
+    return error
+
+
+@cache
+def _both(ours: type, theirs: type) -> type:
+    if issubclass(ours, theirs):
+        return ours
+
+    def initialise(self: OffloadError, message: str) -> None:
+        self.args = (message,)
+
+    def reduce(self: OffloadError) -> tuple[Any, ...]:
+        return error_like, (ours, theirs, str(self))
+
+    members = {
+        "__module__": ours.__module__,
+        "__init__": initialise,
+        "__str__": Exception.__str__,
+        "__repr__": Exception.__repr__,
+        "__reduce__": reduce,
+    }
+    return type(ours.__name__, (ours, theirs), members)

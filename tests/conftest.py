@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from lakehouse_offload.ceph.cluster import Cluster, missing_programs
+from lakehouse_offload.devcluster.cluster import Cluster, missing_programs
 from tests.gateway import MIB, Gateway, add_unusual_storage
 from tests.oldest import reason_to_skip
 

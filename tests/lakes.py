@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyiceberg.catalog.sql import SqlCatalog
 
 import lakehouse_offload as lo
-from lakehouse_offload.scan.footer import open_parquet_file
+from lakehouse_offload.scan.plan.footer import open_parquet_file
 from lakehouse_offload.storage.files import LocalFile
 
 

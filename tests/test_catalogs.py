@@ -15,8 +15,8 @@ from click.testing import CliRunner
 from moto.server import ThreadedMotoServer
 
 import lakehouse_offload as lo
-from lakehouse_offload.ceph.cluster_setup import listens
 from lakehouse_offload.cli.main import cli
+from lakehouse_offload.devcluster.setup import listens
 from tests.lakes import numbered
 from tests.sides import assert_same_rows
 

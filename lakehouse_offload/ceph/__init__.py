@@ -1,1 +1,1 @@
-"""Ceph itself: connections, calls to the object class, and throwaway clusters."""
+"""Ceph itself: connections, and calls to the object class."""

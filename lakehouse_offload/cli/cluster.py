@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from lakehouse_offload.ceph.cluster import MAX_OSDS, Cluster
-from lakehouse_offload.ceph.cluster_setup import BUCKET
 from lakehouse_offload.cli.interrupts import always_finish_cleaning_up
+from lakehouse_offload.devcluster.cluster import MAX_OSDS, Cluster
+from lakehouse_offload.devcluster.setup import BUCKET
 
 _directory = click.argument(
     "directory", metavar="DIR", type=click.Path(file_okay=False, path_type=Path)

@@ -18,9 +18,8 @@ import pyarrow.compute as pc
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.table import Table
 
+from lakehouse_offload.api.iceberg.table import offload_table
 from lakehouse_offload.ceph.class_install import class_files
-from lakehouse_offload.ceph.cluster import Cluster, missing_programs
-from lakehouse_offload.ceph.cluster_daemons import FUSE
 from lakehouse_offload.cli.interrupts import always_finish_cleaning_up
 from lakehouse_offload.cli.output import (
     counted,
@@ -29,8 +28,9 @@ from lakehouse_offload.cli.output import (
     print_table,
     progress_bar,
 )
+from lakehouse_offload.devcluster.cluster import Cluster, missing_programs
+from lakehouse_offload.devcluster.daemons import FUSE
 from lakehouse_offload.errors import OffloadError
-from lakehouse_offload.iceberg.table import offload_table
 from lakehouse_offload.maintenance.restripe import restripe
 from lakehouse_offload.scan.profiling import profile
 

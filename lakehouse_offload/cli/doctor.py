@@ -8,7 +8,7 @@ import click
 from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import counted, print_line
 from lakehouse_offload.cli.tables import caller_properties
-from lakehouse_offload.operations.doctor import examine
+from lakehouse_offload.doctor.doctor import examine
 from lakehouse_offload.settings import Settings
 
 

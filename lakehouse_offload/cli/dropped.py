@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import deltalake
 
 from lakehouse_offload.cli.tables import caller_properties, is_location, open_catalog
-from lakehouse_offload.delta.source import reading_log
+from lakehouse_offload.formats.delta.source import reading_log
 from lakehouse_offload.rows.homes import CatalogHome, FolderHome, Home
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.s3_access import delta_options, is_s3

@@ -18,8 +18,8 @@ from lakehouse_offload.cli.output import (
     print_table,
 )
 from lakehouse_offload.cli.tables import caller_properties
-from lakehouse_offload.delta.store import TableStore
-from lakehouse_offload.iceberg.files import open_location
+from lakehouse_offload.formats.delta.store import TableStore
+from lakehouse_offload.formats.iceberg.read.files import open_location
 from lakehouse_offload.maintenance.gc import (
     DEFAULT_GRACE,
     GcReport,

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from lakehouse_offload.cli.output import print_line
-from lakehouse_offload.operations.export import export_class
+from lakehouse_offload.doctor.export import export_class
 
 
 @click.group("class")

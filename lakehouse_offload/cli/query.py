@@ -7,18 +7,18 @@ from typing import Any
 import click
 from pyiceberg.table import Table
 
+from lakehouse_offload.api.delta.table import DeltaTable
+from lakehouse_offload.api.iceberg.table import settings_of
+from lakehouse_offload.api.tables import source_of
 from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.tables import open_table
-from lakehouse_offload.delta.table import DeltaTable
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.filters import sql
 from lakehouse_offload.filters.split import FilteredScan, RowFilter
-from lakehouse_offload.iceberg import filters
-from lakehouse_offload.iceberg.selection import select_columns
-from lakehouse_offload.iceberg.source import IcebergSource
-from lakehouse_offload.iceberg.table import settings_of
-from lakehouse_offload.scan.source import Source
-from lakehouse_offload.tables import source_of
+from lakehouse_offload.formats.iceberg import filters
+from lakehouse_offload.formats.iceberg.read.source import IcebergSource
+from lakehouse_offload.formats.iceberg.selection import select_columns
+from lakehouse_offload.model.source import Source
 
 
 def query_arguments(command: Callable[..., None]) -> Callable[..., None]:

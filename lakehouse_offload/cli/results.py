@@ -11,7 +11,7 @@ import click
 import pyarrow as pa
 
 from lakehouse_offload.cli.output import counted, print_line, print_table, printable
-from lakehouse_offload.scan.columns import child_fields, nested_type
+from lakehouse_offload.model.columns import child_fields, nested_type
 
 _TABLE_ROWS = 100
 

@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from lakehouse_offload.errors import InvalidInputError
-from lakehouse_offload.pending.fields import family_of
-from lakehouse_offload.scan.columns import Column, find_column
+from lakehouse_offload.model.columns import Column, find_column
+from lakehouse_offload.rowstore.fields import family_of
 
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _FORMS = {

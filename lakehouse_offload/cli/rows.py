@@ -10,9 +10,9 @@ from lakehouse_offload.cli.results import format_option, print_rows
 from lakehouse_offload.cli.row_text import parse_assignments
 from lakehouse_offload.cli.tables import open_table
 from lakehouse_offload.errors import InvalidInputError
-from lakehouse_offload.pending.flush import FlushReport
 from lakehouse_offload.rows.lifecycle import DEFAULT_OBJECTS, disable_rows, enable_rows, open_rows
 from lakehouse_offload.rows.table import MissingRowError, Rows
+from lakehouse_offload.rowstore.flush import FlushReport
 
 _table = click.argument("table")
 _key = click.argument("key", metavar="COLUMN=VALUE...", nargs=-1, required=True)

@@ -13,7 +13,7 @@ from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import print_line
 from lakehouse_offload.cli.results import format_option, print_rows
 from lakehouse_offload.cli.tables import is_location, open_table
-from lakehouse_offload.engines.sql import entry
+from lakehouse_offload.engines.duckdb import entry
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.extras import require
 
@@ -98,7 +98,7 @@ def _decoded(data: bytes) -> str:
 def _open_tables(query: str, aliases: tuple[str, ...]) -> dict[str, Any]:
     """Return the table for each name in the query that stands for a TABLE."""
     require("duckdb", "duckdb")
-    from lakehouse_offload.engines.sql.names import table_names
+    from lakehouse_offload.engines.duckdb.names import table_names
 
     tables = {}
     for alias in aliases:

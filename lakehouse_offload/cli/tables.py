@@ -10,14 +10,14 @@ from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
 from pyiceberg.table import StaticTable
 from pyiceberg.utils.config import Config
 
+from lakehouse_offload.api.delta.table import DeltaTable
+from lakehouse_offload.api.iceberg.catalog import OffloadedCatalog, load_catalog
+from lakehouse_offload.api.iceberg.table import offload_table
+from lakehouse_offload.api.tables import open_parquet
 from lakehouse_offload.cli.options import given_connection
-from lakehouse_offload.delta.source import reading_log
-from lakehouse_offload.delta.table import DeltaTable
 from lakehouse_offload.errors import InvalidInputError, UnreadableError
-from lakehouse_offload.iceberg.catalog import OffloadedCatalog, load_catalog
-from lakehouse_offload.iceberg.config import configured_settings
-from lakehouse_offload.iceberg.table import offload_table
-from lakehouse_offload.parquet.source import open_parquet
+from lakehouse_offload.formats.delta.source import reading_log
+from lakehouse_offload.formats.iceberg.config import configured_settings
 from lakehouse_offload.storage.s3_access import delta_options, is_s3
 
 

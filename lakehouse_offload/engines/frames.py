@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow.compute as pc
 
+from lakehouse_offload.api.tables import to_dataset
 from lakehouse_offload.engines.shipping import DEFAULT_TASK_BYTES, portable_scan
 from lakehouse_offload.extras import require
-from lakehouse_offload.tables import to_dataset
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def to_polars(table: Any) -> "pl.LazyFrame":
     """Return the table as a LazyFrame whose projections, filters and limits are offloaded."""
     require("polars", extra="polars")
-    from lakehouse_offload.dataset.polars import lazy_frame
+    from lakehouse_offload.engines.polars.frame import lazy_frame
 
     return lazy_frame(to_dataset(table))
 
@@ -36,7 +36,7 @@ def to_dask(
     """
     require("dask", extra="dask")
     require("pandas", extra="dask")
-    from lakehouse_offload.engines.dask_frame import dask_frame
+    from lakehouse_offload.engines.dask.frame import dask_frame
 
     return dask_frame(portable_scan(to_dataset(table), columns, filter, task_bytes))
 
@@ -56,6 +56,6 @@ def to_spark(
     """
     require("pyspark", extra="spark")
     require("pandas", extra="spark")
-    from lakehouse_offload.engines.spark_source import spark_frame
+    from lakehouse_offload.engines.spark.source import spark_frame
 
     return spark_frame(portable_scan(to_dataset(table), columns, filter, task_bytes), spark)

@@ -16,14 +16,14 @@ from cachetools.func import ttl_cache
 from pyiceberg.io import PY_IO_IMPL, FileIO, load_file_io
 from pyiceberg.io.pyarrow import PyArrowFileIO
 
-from lakehouse_offload.dataset.scanner import SourceScanner, testable_columns
-from lakehouse_offload.iceberg.files import open_location
-from lakehouse_offload.scan.columns import Column, Path
-from lakehouse_offload.scan.planning import live_files
-from lakehouse_offload.scan.predicate import TRUE, Predicate, all_of
+from lakehouse_offload.engines.arrow.scanner import SourceScanner, testable_columns
+from lakehouse_offload.formats.iceberg.read.files import open_location
+from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.predicate import TRUE, Predicate, all_of
+from lakehouse_offload.model.source import Deletes, FileTask
+from lakehouse_offload.model.statistics import UNKNOWN, Bounds
+from lakehouse_offload.scan.plan.planning import live_files
 from lakehouse_offload.scan.profiling import Recorder
-from lakehouse_offload.scan.source import Deletes, FileTask
-from lakehouse_offload.scan.statistics import UNKNOWN, Bounds
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import LocalFile, StoredFile, open_file

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyiceberg.table import StaticTable
 
-from lakehouse_offload.dataset.dataset import SourceDataset
-from lakehouse_offload.dataset.scanner import testable_columns
-from lakehouse_offload.dataset.views import SourceView
-from lakehouse_offload.delta.source import DeltaSource
+from lakehouse_offload.engines.arrow.dataset import SourceDataset
+from lakehouse_offload.engines.arrow.filters import names_in, split_expression
+from lakehouse_offload.engines.arrow.scanner import testable_columns
+from lakehouse_offload.engines.arrow.views import SourceView
 from lakehouse_offload.engines.portable import (
     KnownBounds,
     ListedSource,
@@ -21,16 +21,16 @@ from lakehouse_offload.engines.portable import (
     PortableScan,
 )
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
-from lakehouse_offload.filters.arrow import names_in, split_expression
-from lakehouse_offload.iceberg.source import IcebergSource
-from lakehouse_offload.parquet.source import ParquetSource
-from lakehouse_offload.pending.source import PinnedSource
-from lakehouse_offload.scan.columns import Column, Path
-from lakehouse_offload.scan.planning import live_files
-from lakehouse_offload.scan.predicate import TRUE, Predicate
+from lakehouse_offload.formats.delta.source import DeltaSource
+from lakehouse_offload.formats.iceberg.read.source import IcebergSource
+from lakehouse_offload.formats.parquet.source import ParquetSource
+from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.predicate import TRUE, Predicate
+from lakehouse_offload.model.source import FileTask, Source, pinned
+from lakehouse_offload.model.statistics import UNKNOWN
+from lakehouse_offload.rowstore.source import PinnedSource
+from lakehouse_offload.scan.plan.planning import live_files
 from lakehouse_offload.scan.profiling import Recorder
-from lakehouse_offload.scan.source import FileTask, Source, pinned
-from lakehouse_offload.scan.statistics import UNKNOWN
 from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.s3_access import is_s3
 

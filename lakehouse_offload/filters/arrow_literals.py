@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_offload.filters.operands import tick_nanoseconds
-from lakehouse_offload.scan.values import Literal, is_bytes, to_array, to_values
+from lakehouse_offload.model.values import Literal, is_bytes, to_array, to_values
 
 
 def comparand(kind: pa.DataType, scalar: pa.Scalar) -> Literal | None:

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.filters.split import Batches, Residual
-from lakehouse_offload.scan.columns import child_fields, nested_type
+from lakehouse_offload.model.columns import child_fields, nested_type
 
 _CHUNK_BYTES = 32 << 20
 _POSITION = "__offload_position"

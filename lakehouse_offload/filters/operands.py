@@ -9,8 +9,8 @@ from typing import Literal as OneOf
 import pyarrow as pa
 
 from lakehouse_offload.filters.truth import UNKNOWN, Truth, either
-from lakehouse_offload.scan.columns import Path
-from lakehouse_offload.scan.predicate import (
+from lakehouse_offload.model.columns import Path
+from lakehouse_offload.model.predicate import (
     HasSignBit,
     In,
     IsNan,
@@ -20,7 +20,7 @@ from lakehouse_offload.scan.predicate import (
     any_of,
     negate,
 )
-from lakehouse_offload.scan.values import Literal, compare, is_in
+from lakehouse_offload.model.values import Literal, compare, is_in
 
 Comparison = OneOf["=", "!=", "<", "<=", ">", ">="]
 
@@ -51,7 +51,7 @@ class FloatOrder(Enum):
 
 @dataclass(frozen=True)
 class Operand:
-    """A column or struct field. Literals are in its units (see `scan.values`); None is null."""
+    """A column or struct field. Literals are in its units (see `model.values`); None is null."""
 
     path: Path
     type: pa.DataType

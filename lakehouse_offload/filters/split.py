@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from lakehouse_offload.scan.columns import Column, schema_of
-from lakehouse_offload.scan.executor import Scan
-from lakehouse_offload.scan.predicate import TRUE, Predicate
+from lakehouse_offload.model.columns import Column, schema_of
+from lakehouse_offload.model.predicate import TRUE, Predicate
+from lakehouse_offload.model.source import Source
 from lakehouse_offload.scan.profiling import Profile
-from lakehouse_offload.scan.source import Source
+from lakehouse_offload.scan.run.executor import Scan
 
 Batches = Iterator[pa.RecordBatch]
 

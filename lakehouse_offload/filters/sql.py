@@ -14,9 +14,9 @@ from lakehouse_offload.filters.split import RowFilter
 from lakehouse_offload.filters.sql_literals import coerce_as_datafusion, coerce_exactly
 from lakehouse_offload.filters.sql_tree import SqlRules, SqlTranslator
 from lakehouse_offload.filters.truth import UNTRANSLATED
-from lakehouse_offload.scan.columns import find_column, schema_of
-from lakehouse_offload.scan.predicate import all_of
-from lakehouse_offload.scan.source import Source
+from lakehouse_offload.model.columns import find_column, schema_of
+from lakehouse_offload.model.predicate import all_of
+from lakehouse_offload.model.source import Source
 
 DATAFUSION = SqlRules(
     FloatOrder.SIGNED_NAN, coerce_as_datafusion, like_escape="\\", hashed_list_size=4

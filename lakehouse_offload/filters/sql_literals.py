@@ -15,7 +15,7 @@ from sqlglot import exp
 
 from lakehouse_offload.filters.operands import NANOSECONDS_PER_DAY, tick_nanoseconds
 from lakehouse_offload.filters.sql_tree import TEXT_TYPES
-from lakehouse_offload.scan.values import Literal, is_bytes
+from lakehouse_offload.model.values import Literal, is_bytes
 
 _NUMBER = re.compile(r"[+-]?(\d{1,400}\.?\d{0,400}|\.\d{1,400})([eE][+-]?\d{1,3})?", re.ASCII)
 _WHOLE = re.compile(r"[+-]?\d{1,400}", re.ASCII)

@@ -9,9 +9,9 @@ from sqlglot import exp
 
 from lakehouse_offload.filters.operands import MIRRORED, Comparison, FloatOrder, Operand
 from lakehouse_offload.filters.truth import MAX_NESTING, UNTRANSLATED, Truth, both, either
-from lakehouse_offload.scan.columns import Column, Path, find_column
-from lakehouse_offload.scan.predicate import TRUE, StartsWith
-from lakehouse_offload.scan.values import Literal
+from lakehouse_offload.model.columns import Column, Path, find_column
+from lakehouse_offload.model.predicate import TRUE, StartsWith
+from lakehouse_offload.model.values import Literal
 
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 

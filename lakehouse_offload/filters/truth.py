@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lakehouse_offload.scan.predicate import (
+from lakehouse_offload.model.predicate import (
     FALSE,
     TRUE,
     Predicate,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from lakehouse_offload.errors import InvalidInputError
-from lakehouse_offload.scan.columns import Column, Path, find_column
+from lakehouse_offload.model.columns import Column, Path, find_column
 from lakehouse_offload.writing.sort import SortKey
 
 ColumnNames = str | Sequence[str] | None

@@ -10,21 +10,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lakehouse_offload import _native
+from lakehouse_offload.api.tables import source_of
 from lakehouse_offload.errors import (
     ConflictError,
     InvalidInputError,
     NotOffloadableError,
     UnsupportedError,
 )
+from lakehouse_offload.model.columns import child_fields, columns_by_name, nested_type
+from lakehouse_offload.model.predicate import TRUE, Predicate
+from lakehouse_offload.model.source import FileTask, Source
 from lakehouse_offload.placement.copies import Copy, CopyStore, copy_key
-from lakehouse_offload.scan.columns import child_fields, columns_by_name, nested_type
-from lakehouse_offload.scan.executor import Scan
-from lakehouse_offload.scan.footer import ParquetFile, decoding, read_footer, thrift_of
-from lakehouse_offload.scan.predicate import TRUE, Predicate
-from lakehouse_offload.scan.routing import route_in_place
-from lakehouse_offload.scan.source import FileTask, Source
+from lakehouse_offload.scan.plan.footer import ParquetFile, decoding, read_footer, thrift_of
+from lakehouse_offload.scan.plan.routing import route_in_place
+from lakehouse_offload.scan.run.executor import Scan
 from lakehouse_offload.storage.files import StoredFile
-from lakehouse_offload.tables import source_of
 from lakehouse_offload.writing.files import RowGroupFeed
 
 # One call holds a placement group's lock, so larger row groups are cut into objects of 4 MiB.

@@ -5,20 +5,20 @@ from typing import Any
 import deltalake
 from pyiceberg.table import StaticTable, Table
 
-from lakehouse_offload.dataset.dataset import SourceDataset
-from lakehouse_offload.delta import writer as delta
-from lakehouse_offload.delta.source import reading_log
-from lakehouse_offload.delta.table import DeltaTable
+from lakehouse_offload.api.delta.table import DeltaTable
+from lakehouse_offload.api.iceberg.table import settings_of
+from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.filters import sql
-from lakehouse_offload.iceberg import commit as iceberg
-from lakehouse_offload.iceberg import filters
-from lakehouse_offload.iceberg.table import settings_of
-from lakehouse_offload.iceberg.writer import IcebergWriter
-from lakehouse_offload.scan.planning import file_bounds
-from lakehouse_offload.scan.predicate import FALSE, TRUE, Predicate
-from lakehouse_offload.scan.source import FileTask
-from lakehouse_offload.scan.statistics import simplify
+from lakehouse_offload.formats.delta import writer as delta
+from lakehouse_offload.formats.delta.source import reading_log
+from lakehouse_offload.formats.iceberg import filters
+from lakehouse_offload.formats.iceberg.write import commit as iceberg
+from lakehouse_offload.formats.iceberg.write.writer import IcebergWriter
+from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate
+from lakehouse_offload.model.source import FileTask
+from lakehouse_offload.model.statistics import simplify
+from lakehouse_offload.scan.plan.planning import file_bounds
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.table import TableWriter
 

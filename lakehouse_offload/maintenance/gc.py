@@ -11,7 +11,7 @@ from typing import Any
 
 from pyiceberg.table import StaticTable
 
-from lakehouse_offload.dataset.dataset import SourceDataset
+from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.errors import InvalidInputError, UnreadableError
 from lakehouse_offload.maintenance.formats import latest_writer
 from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE

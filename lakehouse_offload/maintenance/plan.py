@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.model.columns import Path
+from lakehouse_offload.model.predicate import TRUE
+from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.placement.extent import spans_objects
 from lakehouse_offload.placement.locator import placement_of
-from lakehouse_offload.scan.columns import Path
-from lakehouse_offload.scan.footer import ParquetFile, open_parquet_file
-from lakehouse_offload.scan.predicate import TRUE
-from lakehouse_offload.scan.source import FileTask
+from lakehouse_offload.scan.plan.footer import ParquetFile, open_parquet_file
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 from lakehouse_offload.writing.partitions import Partition

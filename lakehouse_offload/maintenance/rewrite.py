@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from lakehouse_offload.errors import ConflictError, OffloadError
 from lakehouse_offload.maintenance.plan import Job, Plan
-from lakehouse_offload.scan.executor import Scan
+from lakehouse_offload.scan.run.executor import Scan
 from lakehouse_offload.writing.conform import conformed
 from lakehouse_offload.writing.rereading import SomeFiles
 from lakehouse_offload.writing.runs import Run

@@ -10,11 +10,11 @@ from typing import Any
 from lakehouse_offload.errors import NotOffloadableError, UnreadableError
 from lakehouse_offload.maintenance.formats import latest_writer, selected_tasks
 from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE, small_file_bytes
+from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.placement.extent import RESTRIPE_REMEDY, advice_for, remedy_of
 from lakehouse_offload.rows.upkeep import RowsStatus, rows_status
-from lakehouse_offload.scan.footer import open_parquet_file
-from lakehouse_offload.scan.routing import route_of
-from lakehouse_offload.scan.source import FileTask
+from lakehouse_offload.scan.plan.footer import open_parquet_file
+from lakehouse_offload.scan.plan.routing import route_of
 from lakehouse_offload.writing.table import TableWriter
 
 

@@ -7,20 +7,20 @@ import deltalake
 from deltalake.exceptions import DeltaError
 from pyiceberg.table import StaticTable, Table
 
-from lakehouse_offload.delta import pending as delta
-from lakehouse_offload.delta import writer as delta_writer
-from lakehouse_offload.delta.host import storage_options_of
-from lakehouse_offload.delta.source import DeltaSource, reading_log
-from lakehouse_offload.delta.store import TableStore
-from lakehouse_offload.delta.table import DeltaTable
+from lakehouse_offload.api.delta.table import DeltaTable
+from lakehouse_offload.api.iceberg.table import settings_of
 from lakehouse_offload.errors import InvalidInputError, OffloadError, UnsupportedError
-from lakehouse_offload.iceberg import pending as iceberg
-from lakehouse_offload.iceberg.commit import reloaded
-from lakehouse_offload.iceberg.table import settings_of
-from lakehouse_offload.iceberg.writer import IcebergWriter
-from lakehouse_offload.pending.definition import PROPERTY, Committed, Definition
-from lakehouse_offload.pending.flush import replaced_error
+from lakehouse_offload.formats.delta import pending as delta
+from lakehouse_offload.formats.delta import writer as delta_writer
+from lakehouse_offload.formats.delta.host import storage_options_of
+from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
+from lakehouse_offload.formats.delta.store import TableStore
+from lakehouse_offload.formats.iceberg import pending as iceberg
+from lakehouse_offload.formats.iceberg.write.commit import reloaded
+from lakehouse_offload.formats.iceberg.write.writer import IcebergWriter
 from lakehouse_offload.rows.homes import CatalogHome, FolderHome, Home
+from lakehouse_offload.rowstore.definition import PROPERTY, Committed, Definition
+from lakehouse_offload.rowstore.flush import replaced_error
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.table import TableWriter
 

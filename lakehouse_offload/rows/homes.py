@@ -13,8 +13,8 @@ from deltalake.exceptions import TableNotFoundError
 from pyiceberg.catalog import Catalog
 from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
 
-from lakehouse_offload.delta import pending as delta
-from lakehouse_offload.iceberg import pending as iceberg
+from lakehouse_offload.formats.delta import pending as delta
+from lakehouse_offload.formats.iceberg import pending as iceberg
 
 _TENANT_KEYS = ("warehouse", "prefix", "glue.id", "glue.region", "glue.endpoint")
 

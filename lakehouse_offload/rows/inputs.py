@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_offload.errors import InvalidInputError
-from lakehouse_offload.pending.fields import family_of
-from lakehouse_offload.pending.selection import plain_values
-from lakehouse_offload.scan.columns import Column, find_column, is_list, schema_of
-from lakehouse_offload.scan.values import storage_type
+from lakehouse_offload.model.columns import Column, find_column, is_list, schema_of
+from lakehouse_offload.model.values import storage_type
+from lakehouse_offload.rowstore.fields import family_of
+from lakehouse_offload.rowstore.selection import plain_values
 from lakehouse_offload.writing.conform import conformed
 
 _LARGEST_FLOAT32 = 3.4028235677973366e38

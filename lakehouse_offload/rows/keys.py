@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
-from lakehouse_offload.pending.fields import key_kind, row_layout
-from lakehouse_offload.pending.selection import plain_values
-from lakehouse_offload.scan.columns import Column, find_column
-from lakehouse_offload.scan.executor import Scan
-from lakehouse_offload.scan.source import Source
+from lakehouse_offload.model.columns import Column, find_column
+from lakehouse_offload.model.source import Source
+from lakehouse_offload.rowstore.fields import key_kind, row_layout
+from lakehouse_offload.rowstore.selection import plain_values
+from lakehouse_offload.scan.run.executor import Scan
 
 _KEYS_PER_PASS = 32 << 20
 

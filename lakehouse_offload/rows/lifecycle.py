@@ -13,16 +13,16 @@ from lakehouse_offload.errors import (
     UnreadableError,
     UnsupportedError,
 )
-from lakehouse_offload.pending.definition import MAX_OBJECTS, Committed, Definition, KeyPart
-from lakehouse_offload.pending.fields import key_kind, label_of
-from lakehouse_offload.pending.flush import FlushReport, flush, require_flushable
-from lakehouse_offload.pending.objects import RowObjects
+from lakehouse_offload.model.predicate import TRUE
+from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.rows.formats import Follower, follower_of
 from lakehouse_offload.rows.keys import chosen_key, require_unique
 from lakehouse_offload.rows.registry import Registration, Registry
 from lakehouse_offload.rows.table import Rows
-from lakehouse_offload.scan.predicate import TRUE
-from lakehouse_offload.scan.source import FileTask
+from lakehouse_offload.rowstore.definition import MAX_OBJECTS, Committed, Definition, KeyPart
+from lakehouse_offload.rowstore.fields import key_kind, label_of
+from lakehouse_offload.rowstore.flush import FlushReport, flush, require_flushable
+from lakehouse_offload.rowstore.objects import RowObjects
 from lakehouse_offload.settings import Settings
 
 DEFAULT_OBJECTS = 16

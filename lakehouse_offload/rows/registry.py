@@ -16,8 +16,8 @@ from lakehouse_offload.ceph.connection import CephError, connect
 from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.ceph.omap import change_omap, read_omap
 from lakehouse_offload.errors import ConflictError
-from lakehouse_offload.pending.definition import FORMAT_VERSION, Definition
-from lakehouse_offload.pending.objects import NAMESPACE
+from lakehouse_offload.rowstore.definition import FORMAT_VERSION, Definition
+from lakehouse_offload.rowstore.objects import NAMESPACE
 from lakehouse_offload.settings import Settings
 
 _LOCK = "definitions"

@@ -12,18 +12,18 @@ import pyarrow as pa
 from lakehouse_offload import _native
 from lakehouse_offload._native import RowWrite
 from lakehouse_offload.errors import InvalidInputError, OffloadError, UnsupportedError
-from lakehouse_offload.pending.definition import Committed
-from lakehouse_offload.pending.fields import key_columns, row_layout
-from lakehouse_offload.pending.flush import FlushReport, flush
-from lakehouse_offload.pending.objects import MissingObjectsError, RefusedError, RowObjects
-from lakehouse_offload.pending.selection import decoding_rows
-from lakehouse_offload.pending.source import require_flushed
+from lakehouse_offload.model.columns import Column
+from lakehouse_offload.model.predicate import In, all_of
+from lakehouse_offload.model.values import to_values
 from lakehouse_offload.rows.formats import Follower
 from lakehouse_offload.rows.inputs import as_rows, key_batch, key_batches, values_batch, whole_rows
-from lakehouse_offload.scan.columns import Column
-from lakehouse_offload.scan.executor import Scan
-from lakehouse_offload.scan.predicate import In, all_of
-from lakehouse_offload.scan.values import to_values
+from lakehouse_offload.rowstore.definition import Committed
+from lakehouse_offload.rowstore.fields import key_columns, row_layout
+from lakehouse_offload.rowstore.flush import FlushReport, flush
+from lakehouse_offload.rowstore.objects import MissingObjectsError, RefusedError, RowObjects
+from lakehouse_offload.rowstore.selection import decoding_rows
+from lakehouse_offload.rowstore.source import require_flushed
+from lakehouse_offload.scan.run.executor import Scan
 
 T = TypeVar("T")
 

@@ -9,11 +9,11 @@ from pyiceberg.table import StaticTable
 from lakehouse_offload import _native
 from lakehouse_offload.ceph.connection import is_configured
 from lakehouse_offload.errors import OffloadError
-from lakehouse_offload.pending.objects import RowObjects
-from lakehouse_offload.pending.source import select_current
 from lakehouse_offload.rows.formats import follower_of
 from lakehouse_offload.rows.homes import Home
 from lakehouse_offload.rows.registry import Registry
+from lakehouse_offload.rowstore.objects import RowObjects
+from lakehouse_offload.rowstore.source import select_current
 from lakehouse_offload.settings import Settings
 
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_offload.errors import InvalidInputError
-from lakehouse_offload.scan.columns import Column, child_fields, is_list, schema_of
-from lakehouse_offload.scan.values import storage_type
+from lakehouse_offload.model.columns import Column, child_fields, is_list, schema_of
+from lakehouse_offload.model.values import storage_type
 
 _BATCH_BYTES = 8 << 20
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from lakehouse_offload import _native
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
-from lakehouse_offload.scan.columns import FIELD_ID_KEY, Column, Path, child_fields, nested_type
+from lakehouse_offload.model.columns import FIELD_ID_KEY, Column, Path, child_fields, nested_type
 from lakehouse_offload.writing.outputs import OutputStore
 from lakehouse_offload.writing.statistics import LeafStatistics, file_statistics, leaves_of
 

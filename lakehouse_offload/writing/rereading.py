@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from lakehouse_offload.scan.predicate import Predicate
-from lakehouse_offload.scan.source import FileTask, Source
+from lakehouse_offload.model.predicate import Predicate
+from lakehouse_offload.model.source import FileTask, Source
 from lakehouse_offload.storage.files import StoredFile
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_offload.errors import OffloadError
-from lakehouse_offload.scan.columns import Path
+from lakehouse_offload.model.columns import Path
 
 RUN_BYTES = 96 << 20
 _FAN_IN = 32

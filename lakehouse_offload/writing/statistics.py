@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from lakehouse_offload import _native
-from lakehouse_offload.scan.columns import Column
-from lakehouse_offload.scan.predicate import Value
-from lakehouse_offload.scan.values import to_values
+from lakehouse_offload.model.columns import Column
+from lakehouse_offload.model.predicate import Value
+from lakehouse_offload.model.values import to_values
 
 Lineage = tuple[Column, ...]
 """A leaf column after its ancestors."""

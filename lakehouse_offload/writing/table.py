@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from lakehouse_offload.errors import ConflictError, OffloadError
-from lakehouse_offload.scan.source import FileTask, Source
+from lakehouse_offload.model.source import FileTask, Source
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.conform import conformed
 from lakehouse_offload.writing.files import FileLayout, WrittenFile, write_files

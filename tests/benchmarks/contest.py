@@ -10,7 +10,7 @@ from unittest.mock import patch
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_offload.ceph.cluster import Cluster
+from lakehouse_offload.devcluster.cluster import Cluster
 from tests.benchmarks.lab import forget_tables
 from tests.benchmarks.meter import measure
 from tests.benchmarks.queries import stored_table

@@ -16,10 +16,10 @@ import pyiceberg.manifest
 from pyiceberg.io.pyarrow import _dataframe_to_data_files
 
 import lakehouse_offload as lo
-from lakehouse_offload.ceph.cluster import Cluster
-from lakehouse_offload.iceberg import manifests
+from lakehouse_offload.devcluster.cluster import Cluster
+from lakehouse_offload.formats.iceberg.read import manifests
 from lakehouse_offload.placement import rgw
-from lakehouse_offload.scan import footer
+from lakehouse_offload.scan.plan import footer
 from tests.benchmarks.meter import measure
 from tests.benchmarks.network import STORAGE_ADDRESS
 

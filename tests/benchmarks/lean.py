@@ -1,7 +1,7 @@
 """Steps whose memory is measured, for a new process that imports no other reader."""
 
 import lakehouse_offload as lo
-from lakehouse_offload.ceph.cluster import Cluster
+from lakehouse_offload.devcluster.cluster import Cluster
 from tests.benchmarks.meter import measure
 
 

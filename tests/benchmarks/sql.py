@@ -6,9 +6,9 @@ from functools import partial
 import duckdb
 
 import lakehouse_offload as lo
-from lakehouse_offload.ceph.cluster import Cluster
-from lakehouse_offload.engines.sql.query import Query
-from lakehouse_offload.engines.sql.tables import named_tables
+from lakehouse_offload.devcluster.cluster import Cluster
+from lakehouse_offload.engines.duckdb.query import Query
+from lakehouse_offload.engines.duckdb.tables import named_tables
 from tests.benchmarks import report
 from tests.benchmarks.contest import KEEP_MEMORY, new_process
 from tests.benchmarks.lab import forget_tables

@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 from lakehouse_offload.ceph import class_install
-from lakehouse_offload.ceph import cluster as cluster_module
-from lakehouse_offload.ceph.cluster import Cluster, ClusterError
-from lakehouse_offload.ceph.cluster_daemons import can_mount
 from lakehouse_offload.cli.cluster import cluster as cluster_command
+from lakehouse_offload.devcluster import cluster as cluster_module
+from lakehouse_offload.devcluster.cluster import Cluster, ClusterError
+from lakehouse_offload.devcluster.daemons import can_mount
 from lakehouse_offload.errors import OffloadError
 
 

@@ -52,8 +52,10 @@ def test_gc_lists_and_deletes_only_when_told_to(lake, monkeypatch):
         raise TimeoutError
 
     files = lake.all_files()
-    monkeypatch.setattr("lakehouse_offload.iceberg.writer.IcebergWriter.commit", time_out)
-    monkeypatch.setattr("lakehouse_offload.delta.writer.DeltaWriter.commit", time_out)
+    monkeypatch.setattr(
+        "lakehouse_offload.formats.iceberg.write.writer.IcebergWriter.commit", time_out
+    )
+    monkeypatch.setattr("lakehouse_offload.formats.delta.writer.DeltaWriter.commit", time_out)
     assert run(lake, "restripe").exit_code == 1
     assert "no leftovers; spared 1" in run(lake, "gc", "--delete").stdout
     assert "4 leftovers" in run(lake, "gc", "--grace", "0").stdout

@@ -12,7 +12,7 @@ from pyarrow import acero
 from pyarrow.compute import field
 
 import lakehouse_offload as lo
-from lakehouse_offload.dataset.scanner import SourceScanner
+from lakehouse_offload.engines.arrow.scanner import SourceScanner
 from tests.delta.builder import TableBuilder
 from tests.sides import assert_same_rows
 

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyroaring import BitMap64
 
-from lakehouse_offload.scan.columns import child_fields, nested_type
+from lakehouse_offload.model.columns import child_fields, nested_type
 from tests.oldest import OLD_DELTALAKE
 
 FEATURES = ["columnMapping", "deletionVectors", "timestampNtz"] + ["typeWidening"] * (

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.scan.columns import child_fields, nested_type
+from lakehouse_offload.model.columns import child_fields, nested_type
 from tests.delta.builder import TableBuilder
 from tests.random_rows import VALUES, filtered_by_datafusion, random_array, random_filter
 from tests.sides import assert_same_rows

@@ -6,7 +6,7 @@ import pytest
 
 import lakehouse_offload as lo
 from lakehouse_offload.ceph.class_install import SETTINGS_NAME
-from lakehouse_offload.ceph.cluster import Cluster
+from lakehouse_offload.devcluster.cluster import Cluster
 from tests.conftest import unavailable
 from tests.lakes import IcebergLake, incompressible
 from tests.operating import CopiedTable, osd_map, wait_for

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.operations.doctor import examine
+from lakehouse_offload.doctor.doctor import examine
 from lakehouse_offload.settings import Settings
 from tests.lakes import DeltaLake, numbered
 from tests.operating import FEW, PATIENCE_SECONDS, osd_map, run_command, same_rows, wait_for

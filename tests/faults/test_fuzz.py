@@ -21,7 +21,7 @@ import lakehouse_offload as lo
 from lakehouse_offload import _native
 from lakehouse_offload.ceph.connection import CephError, Connection, connect
 from lakehouse_offload.ceph.objects import ObjectName
-from lakehouse_offload.scan.footer import open_parquet_file
+from lakehouse_offload.scan.plan.footer import open_parquet_file
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import LocalFile
 from tests.lakes import IcebergLake, of_every_type

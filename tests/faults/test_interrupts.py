@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.ceph.cluster import Cluster
+from lakehouse_offload.devcluster.cluster import Cluster
 from tests.lakes import DeltaLake, IcebergLake, numbered
 from tests.operating import COMMAND, options, wait_for
 

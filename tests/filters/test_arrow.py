@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pytest
 from pyarrow.compute import field
 
-from lakehouse_offload.filters.arrow import split_expression
-from lakehouse_offload.filters.expression_tree import nodes_of
+from lakehouse_offload.engines.arrow.expression_tree import nodes_of
+from lakehouse_offload.engines.arrow.filters import split_expression
 
 x, f, i, s, price, day, ts = map(field, ["x", "f", "i", "s", "price", "day", "ts"])
 NULL = pa.scalar(None, pa.int32())

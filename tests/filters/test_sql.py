@@ -13,7 +13,7 @@ from lakehouse_offload.filters.operands import FloatOrder
 from lakehouse_offload.filters.split import FilteredScan, RowFilter
 from lakehouse_offload.filters.sql import DATAFUSION, EXACT_DECIMALS, parse_filter
 from lakehouse_offload.filters.sql_tree import SqlTranslator
-from lakehouse_offload.scan.predicate import TRUE, Compare
+from lakehouse_offload.model.predicate import TRUE, Compare
 from tests.random_rows import filtered_by_datafusion
 
 TRANSLATED = """

@@ -7,7 +7,7 @@ from pyiceberg.expressions.visitors import bind
 from pyiceberg.io.pyarrow import expression_to_pyarrow
 from pyiceberg.schema import Schema
 
-from lakehouse_offload.scan.columns import child_fields, nested_type
+from lakehouse_offload.model.columns import child_fields, nested_type
 
 
 def schema_of(**types):

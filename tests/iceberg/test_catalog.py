@@ -6,7 +6,7 @@ from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.exceptions import NoSuchTableError
 
 import lakehouse_offload as lo
-from lakehouse_offload.iceberg.table import OffloadedTable
+from lakehouse_offload.api.iceberg.table import OffloadedTable
 from lakehouse_offload.settings import Settings
 
 SCHEMA = pa.schema({"id": pa.int64()})

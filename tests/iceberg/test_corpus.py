@@ -8,7 +8,7 @@ from pyiceberg.exceptions import ValidationError
 from pyiceberg.io.pyarrow import schema_to_pyarrow
 
 import lakehouse_offload as lo
-from lakehouse_offload.scan.values import to_values
+from lakehouse_offload.model.values import to_values
 from tests import corpus
 from tests.iceberg.answers import filtered
 

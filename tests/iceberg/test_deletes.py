@@ -8,7 +8,7 @@ from pyiceberg import types as t
 from pyiceberg.schema import Schema
 
 import lakehouse_offload as lo
-from lakehouse_offload.scan.predicate import TRUE, In, KeyIn
+from lakehouse_offload.model.predicate import TRUE, In, KeyIn
 from tests.iceberg.answers import schema_of
 from tests.iceberg.builder import TableBuilder
 from tests.iceberg.samples import NAN

@@ -9,8 +9,8 @@ from pyiceberg.expressions import parser
 from pyparsing import ParseException
 
 import lakehouse_offload as lo
-from lakehouse_offload.iceberg.filter_text import to_expression
-from lakehouse_offload.scan.predicate import MAX_PREDICATE_DEPTH
+from lakehouse_offload.formats.iceberg.filter_text import to_expression
+from lakehouse_offload.model.predicate import MAX_PREDICATE_DEPTH
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from pyiceberg.manifest import FileFormat
 from pyiceberg.table import TableProperties
 
 import lakehouse_offload as lo
-from lakehouse_offload.scan.predicate import TRUE
-from lakehouse_offload.scan.statistics import Bounds
+from lakehouse_offload.model.predicate import TRUE
+from lakehouse_offload.model.statistics import Bounds
 from tests.iceberg.answers import schema_of
 from tests.iceberg.builder import PartitionKey, TableBuilder
 from tests.iceberg.samples import DAY, NAN

@@ -9,7 +9,7 @@ from pyiceberg.table.update.snapshot import _OverwriteFiles
 from pyiceberg.types import StringType
 
 import lakehouse_offload as lo
-from lakehouse_offload.iceberg.producers import SwapFiles
+from lakehouse_offload.formats.iceberg.write.producers import SwapFiles
 from tests.lakes import IcebergLake, in_order, is_aligned, numbered, of_every_type
 
 NAN = float("nan")

@@ -8,8 +8,8 @@ from pyiceberg import expressions as e
 from pyiceberg import types as t
 
 import lakehouse_offload as lo
-from lakehouse_offload.iceberg.filters import parse_filter
-from lakehouse_offload.scan.source import FileTask
+from lakehouse_offload.formats.iceberg.filters import parse_filter
+from lakehouse_offload.model.source import FileTask
 from tests.iceberg.answers import filtered, listed, schema_of
 from tests.iceberg.builder import TableBuilder
 from tests.iceberg.samples import DAY, VALUES, every_test, transforms_of

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.scan.predicate import TRUE
+from lakehouse_offload.model.predicate import TRUE
 from tests.iceberg.answers import filtered, listed
 
 pytestmark = [pytest.mark.interop, pytest.mark.timeout(900)]

@@ -14,7 +14,7 @@ import pytest
 from pyiceberg.table import StaticTable
 
 import lakehouse_offload as lo
-from lakehouse_offload.iceberg.writer import IcebergWriter
+from lakehouse_offload.formats.iceberg.write.writer import IcebergWriter
 from lakehouse_offload.maintenance.formats import latest_writer
 from tests.lakes import DeltaLake, IcebergLake, incompressible, is_aligned, numbered
 from tests.maintenance.test_concurrency import once_written

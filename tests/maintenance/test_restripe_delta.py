@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.delta.actions import can_be_removed
+from lakehouse_offload.formats.delta.actions import can_be_removed
 from tests.delta.builder import TableBuilder
 from tests.lakes import in_order, is_aligned, numbered, of_every_type
 from tests.maintenance.test_concurrency import once_written

@@ -12,7 +12,7 @@ import pytest
 
 import lakehouse_offload as lo
 from lakehouse_offload.ceph import binding
-from lakehouse_offload.operations.doctor import examine
+from lakehouse_offload.doctor.doctor import examine
 from lakehouse_offload.settings import Settings
 from tests.operating import run_command
 

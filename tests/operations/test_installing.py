@@ -12,9 +12,9 @@ import pytest
 
 import lakehouse_offload as lo
 from lakehouse_offload.ceph.class_install import LIBRARY_NAME, SETTINGS_NAME, WORKER_NAME
-from lakehouse_offload.ceph.cluster import Cluster
-from lakehouse_offload.operations.doctor import examine
-from lakehouse_offload.operations.export import export_class
+from lakehouse_offload.devcluster.cluster import Cluster
+from lakehouse_offload.doctor.doctor import examine
+from lakehouse_offload.doctor.export import export_class
 from lakehouse_offload.settings import Settings
 from tests.operating import (
     CopiedTable,

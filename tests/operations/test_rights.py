@@ -8,9 +8,9 @@ import pytest
 
 import lakehouse_offload as lo
 from lakehouse_offload.ceph.connection import CephError, connect
-from lakehouse_offload.operations.doctor import examine
-from lakehouse_offload.pending.objects import NAMESPACE as ROWS
+from lakehouse_offload.doctor.doctor import examine
 from lakehouse_offload.placement.copies import NAMESPACE as COPIES
+from lakehouse_offload.rowstore.objects import NAMESPACE as ROWS
 from lakehouse_offload.settings import Settings
 from tests.lakes import IcebergLake, numbered
 from tests.operating import CopiedTable, run_shell, shell_block

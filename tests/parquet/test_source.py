@@ -11,7 +11,7 @@ import pytest
 from pyarrow.compute import field
 
 import lakehouse_offload as lo
-from lakehouse_offload.parquet.source import ParquetSource
+from lakehouse_offload.formats.parquet.source import ParquetSource
 from tests.sides import assert_same_rows
 
 ROWS = pa.table(

@@ -2,8 +2,8 @@
 
 import lakehouse_offload as lo
 from lakehouse_offload.ceph.connection import connect
-from lakehouse_offload.pending.objects import NAMESPACE, RowObjects
 from lakehouse_offload.rows.formats import follower_of
+from lakehouse_offload.rowstore.objects import NAMESPACE, RowObjects
 
 
 def by_id(rows):

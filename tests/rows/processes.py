@@ -6,8 +6,8 @@ import signal
 from functools import reduce
 
 import lakehouse_offload as lo
-from lakehouse_offload.ceph.cluster import Cluster
-from lakehouse_offload.pending import flush
+from lakehouse_offload.devcluster.cluster import Cluster
+from lakehouse_offload.rowstore import flush
 from tests.lakes import LAKES
 
 # Forked from a server that has imported the package, and has started no library's threads.

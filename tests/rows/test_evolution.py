@@ -8,7 +8,7 @@ import pytest
 from pyiceberg.types import DecimalType, DoubleType, IntegerType, LongType, StringType
 
 import lakehouse_offload as lo
-from lakehouse_offload.pending import flush
+from lakehouse_offload.rowstore import flush
 from tests.delta.builder import TableBuilder
 from tests.lakes import DeltaLake, IcebergLake, numbered
 from tests.rows.helpers import by_id, current, raw_objects

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.pending.objects import NAMESPACE
+from lakehouse_offload.rowstore.objects import NAMESPACE
 from tests.lakes import DeltaLake, numbered
 from tests.rows import processes
 from tests.rows.helpers import by_id, current, objects_of

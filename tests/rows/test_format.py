@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.pending.definition import Definition, KeyPart
+from lakehouse_offload.rowstore.definition import Definition, KeyPart
 from tests.lakes import LAKES, in_order, numbered, of_every_type
 from tests.rows.helpers import current, objects_of, overwrite_object, raw_objects
 

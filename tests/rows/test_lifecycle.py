@@ -9,8 +9,8 @@ import pytest
 
 import lakehouse_offload as lo
 from lakehouse_offload._native import RowWrite
-from lakehouse_offload.pending.definition import PROPERTY
 from lakehouse_offload.rows import keys
+from lakehouse_offload.rowstore.definition import PROPERTY
 from tests.delta.builder import TableBuilder
 from tests.lakes import LAKES, DeltaLake, IcebergLake, numbered
 from tests.rows.helpers import by_id, current, objects_of

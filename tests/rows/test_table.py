@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.scan.executor import Scan
-from lakehouse_offload.scan.open_file import OpenFile
-from lakehouse_offload.scan.source import pinned
-from lakehouse_offload.tables import source_of
+from lakehouse_offload.api.tables import source_of
+from lakehouse_offload.model.source import pinned
+from lakehouse_offload.scan.plan.open_file import OpenFile
+from lakehouse_offload.scan.run.executor import Scan
 from tests.lakes import LAKES, DeltaLake, IcebergLake, is_aligned, numbered
 from tests.rows.helpers import by_id, current, raw_objects
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.scan.executor import Scan
-from lakehouse_offload.scan.predicate import Compare, IsNan, IsNull, StartsWith, any_of
-from lakehouse_offload.scan.source import pinned
-from lakehouse_offload.tables import source_of
+from lakehouse_offload.api.tables import source_of
+from lakehouse_offload.model.predicate import Compare, IsNan, IsNull, StartsWith, any_of
+from lakehouse_offload.model.source import pinned
+from lakehouse_offload.scan.run.executor import Scan
 from tests.lakes import DeltaLake, IcebergLake, in_order, of_every_type
 from tests.random_rows import VALUES, random_array
 

@@ -2,7 +2,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lakehouse_offload import _native
-from lakehouse_offload.parquet.source import ParquetSource
+from lakehouse_offload.formats.parquet.source import ParquetSource
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.scan.footer import open_parquet_file
+from lakehouse_offload.scan.plan.footer import open_parquet_file
 from lakehouse_offload.storage.files import LocalFile
 
 GRID = 256 << 10

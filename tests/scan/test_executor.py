@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.parquet.source import ParquetSource
-from lakehouse_offload.scan.executor import Scan
-from lakehouse_offload.scan.predicate import TRUE, Compare, In, IsNull, all_of, any_of
+from lakehouse_offload.formats.parquet.source import ParquetSource
+from lakehouse_offload.model.predicate import TRUE, Compare, In, IsNull, all_of, any_of
+from lakehouse_offload.scan.run.executor import Scan
 
 ROWS = 200_000
 GROUPS = 40

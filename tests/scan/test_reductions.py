@@ -7,10 +7,10 @@ import pytest
 
 import lakehouse_offload as lo
 from lakehouse_offload.ceph.scan_call import call_scan
-from lakehouse_offload.scan import cluster_calls, row_groups
-from lakehouse_offload.scan.aggregation import Aggregation, Measure, Step
-from lakehouse_offload.scan.executor import Scan
-from lakehouse_offload.scan.top import SortKey, Top
+from lakehouse_offload.scan.reduce.aggregation import Aggregation, Measure, Step
+from lakehouse_offload.scan.reduce.top import SortKey, Top
+from lakehouse_offload.scan.run import cluster_calls, row_groups
+from lakehouse_offload.scan.run.executor import Scan
 
 ROW_COUNT = 300_000
 KEYS = pa.array(range(ROW_COUNT))

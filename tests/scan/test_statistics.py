@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lakehouse_offload.scan.predicate import (
+from lakehouse_offload.model.predicate import (
     FALSE,
     TRUE,
     And,
@@ -23,8 +23,8 @@ from lakehouse_offload.scan.predicate import (
     any_of,
     negate,
 )
-from lakehouse_offload.scan.statistics import Bounds, simplify
-from lakehouse_offload.scan.values import compare
+from lakehouse_offload.model.statistics import Bounds, simplify
+from lakehouse_offload.model.values import compare
 
 X = ("x",)
 OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.scan.columns import columns_by_name
+from lakehouse_offload.model.columns import columns_by_name
 from lakehouse_offload.writing.conform import conformed
 
 GIVEN = pa.struct([("a", pa.string()), ("b", pa.int32())])

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.engines.sql.syntax import VOLATILE
+from lakehouse_offload.engines.duckdb.syntax import VOLATILE
 from tests.engines.sql.answers import OFFLINE, Oracle, assert_same_answer
 
 

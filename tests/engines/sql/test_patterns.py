@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.engines.sql import patterns
-from lakehouse_offload.scan.executor import Scan
-from lakehouse_offload.scan.predicate import Matches
+from lakehouse_offload.engines.duckdb import patterns
+from lakehouse_offload.model.predicate import Matches
+from lakehouse_offload.scan.run.executor import Scan
 from tests.engines.sql.answers import Oracle, explained
 
 LETTERS = [*"aabAKkiIs1_%!-&^]. \n\v\\", *"é\u212a\u0130\u017f\u0663\u00a0🙂"]

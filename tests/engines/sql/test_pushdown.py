@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.engines.sql import join_filters
+from lakehouse_offload.engines.duckdb import join_filters
 from tests.engines.sql.answers import Oracle, assert_same_answer, explained
 from tests.lakes import LAKES, numbered
 

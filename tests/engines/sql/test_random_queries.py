@@ -12,8 +12,8 @@ from pyiceberg.schema import Schema, assign_fresh_schema_ids
 from pyiceberg.types import IntegerType, NestedField
 
 import lakehouse_offload as lo
-from lakehouse_offload.engines.sql.query import Query
-from lakehouse_offload.engines.sql.tables import named_tables
+from lakehouse_offload.engines.duckdb.query import Query
+from lakehouse_offload.engines.duckdb.tables import named_tables
 from tests.delta import builder as delta
 from tests.engines.sql.answers import Oracle, assert_same_answer
 from tests.engines.sql.random_queries import SCHEMA, Queries, random_rows

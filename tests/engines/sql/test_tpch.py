@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.engines.sql.query import Query
-from lakehouse_offload.engines.sql.tables import named_tables
+from lakehouse_offload.engines.duckdb.query import Query
+from lakehouse_offload.engines.duckdb.tables import named_tables
 from tests.engines.sql.answers import TPCH, Oracle, assert_same_answer
 from tests.lakes import LAKES
 from tests.sides import Osds

@@ -1,0 +1,1 @@
+"""deltalake's `DeltaTable` and `write_deltalake`."""

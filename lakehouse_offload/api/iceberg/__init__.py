@@ -1,0 +1,1 @@
+"""pyiceberg's catalogs, tables, scans and transactions."""

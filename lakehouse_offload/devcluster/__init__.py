@@ -1,0 +1,1 @@
+"""Throwaway Ceph clusters, for demos, tests and benchmarks."""

@@ -1,0 +1,125 @@
+"""A pyarrow Dataset over any source."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+
+from lakehouse_offload.engines.arrow.fragments import dataset_of_parts
+from lakehouse_offload.engines.arrow.polars_filters import with_nan_last
+from lakehouse_offload.engines.arrow.scanner import DEFAULT_BATCH_ROWS, Projection, SourceScanner
+from lakehouse_offload.engines.arrow.views import SourceView
+from lakehouse_offload.filters.split import Batches
+from lakehouse_offload.model.columns import schema_of
+from lakehouse_offload.model.predicate import TRUE
+from lakehouse_offload.model.source import FileTask, Source, pinned
+
+
+class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
+    """One snapshot of a table. Its own methods push projections and filters to storage.
+
+    It is no FileSystemDataset, since libraries read the files of those by themselves, blind to
+    deletes and renamed columns.
+    """
+
+    def __init__(
+        self, source: Source, schema: pa.Schema | None = None, filter: pc.Expression | None = None
+    ) -> None:
+        self.source = source
+        self.condition = filter
+        """What `filter` has narrowed the source to, if anything."""
+        self._has_file_fragments = False
+        schema = schema_of(source.columns) if schema is None else schema
+        # One fragment needs no planning, which most uses would pay for in vain.
+        whole = partial(_read, source, schema, filter)
+        super().__init__(schema, [dataset_of_parts(schema, [(source.name, whole)])])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SourceDataset, (pinned(self.source), self.schema, self.condition)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.scanner().__arrow_c_stream__(requested_schema)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has just the source's rows and columns, with no filter or other schema."""
+        return self.condition is None and self.schema == schema_of(self.source.columns)
+
+    @property
+    def files(self) -> list[str]:
+        """Where the data files lie. They may hold deleted rows, and columns by other names."""
+        return [task.location for task in self._tasks() if task.held is None]
+
+    def scanner(
+        self,
+        columns: Projection = None,
+        filter: pc.Expression | None = None,
+        batch_size: int = DEFAULT_BATCH_ROWS,
+        batch_readahead: int | None = None,
+        fragment_readahead: int | None = None,
+        fragment_scan_options: object = None,
+        use_threads: bool = True,
+        cache_metadata: bool = True,
+        memory_pool: object = None,
+    ) -> SourceScanner:
+        """The arguments after `batch_size` tune pyarrow's own reader, and have no effect here."""
+        return SourceScanner(self.source, self.schema, columns, self._and(filter), batch_size)
+
+    def to_batches(
+        self,
+        columns: Projection = None,
+        filter: pc.Expression | None = None,
+        *rest: Any,
+        **more: Any,
+    ) -> Batches:
+        # Nothing but the caller tells a filter that Polars pushed from one that a user wrote.
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if filter is not None and caller.startswith("polars."):
+            filter = with_nan_last(filter, self.schema)
+        return self.scanner(columns, filter, *rest, **more).to_batches()
+
+    def filter(self, expression: pc.Expression) -> "SourceDataset":
+        return SourceDataset(self.source, self.schema, self._and(expression))
+
+    def replace_schema(self, schema: pa.Schema) -> "SourceDataset":
+        return SourceDataset(self.source, schema, self.condition)
+
+    def get_fragments(self, filter: pc.Expression | None = None) -> Iterator[ds.Fragment]:
+        """Yield a fragment with the live rows of each data file."""
+        self._split_into_files()
+        fragments: Iterator[ds.Fragment] = super().get_fragments(filter)
+        return fragments
+
+    def _scanner_options(self, options: dict[str, Any]) -> Any:
+        """pyarrow calls this before its C++ code scans us, which then needs a file at a time."""
+        self._split_into_files()
+        return super()._scanner_options(options)
+
+    def _split_into_files(self) -> None:
+        if not self._has_file_fragments:
+            schema = self.schema
+            parts = [
+                (
+                    task.location,
+                    partial(_read, SourceView(self.source, [task]), schema, self.condition),
+                )
+                for task in self._tasks()
+            ]
+            super().__init__(schema, [dataset_of_parts(schema, parts)])
+            self._has_file_fragments = True
+
+    def _tasks(self) -> list[FileTask]:
+        return [task for task in self.source.plan(TRUE) if isinstance(task, FileTask)]
+
+    def _and(self, other: pc.Expression | None) -> pc.Expression | None:
+        if self.condition is None or other is None:
+            return other if self.condition is None else self.condition
+        return self.condition & other
+
+
+def _read(source: Source, schema: pa.Schema, filter: pc.Expression | None) -> pa.Table:
+    return SourceScanner(source, schema, filter=filter).to_table()

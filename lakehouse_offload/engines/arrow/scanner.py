@@ -1,0 +1,183 @@
+"""A pyarrow Scanner whose projection and filter are pushed into our scan."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+
+from lakehouse_offload.engines.arrow.filters import SplitExpression, names_in, split_expression
+from lakehouse_offload.engines.arrow.layouts import column_for, same_values
+from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.filters.split import Batches, first_rows
+from lakehouse_offload.model.columns import Column
+from lakehouse_offload.model.predicate import TRUE, Predicate, all_of
+from lakehouse_offload.model.source import Source
+from lakehouse_offload.scan.run.executor import Scan
+from lakehouse_offload.settings import suggestion
+
+Projection = Sequence[str] | Mapping[str, pc.Expression] | None
+DEFAULT_BATCH_ROWS = 2**17
+
+
+class _RefusedByArrow(InvalidInputError, pa.ArrowInvalid):  # type: ignore[misc]
+    """Callers of a Dataset expect pyarrow's error."""
+
+
+class _NoSuchRow(InvalidInputError, pa.ArrowIndexError):  # type: ignore[misc]
+    pass
+
+
+class SourceScanner(ds.Scanner):  # type: ignore[misc]
+    """Each call scans again. No C++ scanner stands behind it, so it overrides every method."""
+
+    def __init__(
+        self,
+        source: Source,
+        schema: pa.Schema,
+        columns: Projection = None,
+        filter: pc.Expression | None = None,
+        batch_size: int = DEFAULT_BATCH_ROWS,
+        predicate: Predicate = TRUE,
+    ) -> None:
+        """`schema` is the dataset's. Columns are cast to it, and null if the source lacks them.
+
+        Rows must pass `predicate` too, which may test only the `testable_columns`.
+        """
+        self._source, self._schema, self._batch_size = source, schema, batch_size
+        if isinstance(columns, Mapping):
+            columns = dict(columns)
+        elif columns is not None and not isinstance(columns, str):
+            columns = list(columns)
+        self._projected_schema = _bind(schema, columns, filter, batch_size)
+        self._projection = schema.names if columns is None else columns
+        testable = testable_columns(source, schema)
+        split = SplitExpression() if filter is None else split_expression(testable, filter)
+        self._filter = SplitExpression(all_of([split.predicate, predicate]), split.residual)
+
+    @property
+    def dataset_schema(self) -> pa.Schema:
+        return self._schema
+
+    @property
+    def projected_schema(self) -> pa.Schema:
+        return self._projected_schema
+
+    def to_batches(self) -> Batches:
+        return (
+            batch.slice(start, min(self._batch_size, len(batch) - start))
+            for batch in self._batches(self._projection)
+            for start in range(0, len(batch), self._batch_size)
+        )
+
+    def stream(self, limit: int | None) -> Batches:
+        """Yield the first `limit` rows, or all, in batches as they arrive."""
+        return self._batches(self._projection, limit)
+
+    def scan_batches(self) -> Iterator[ds.TaggedRecordBatch]:
+        """Tag each batch with a fragment that holds just that batch."""
+        for batch in self.to_batches():
+            yield ds.TaggedRecordBatch(batch, next(ds.InMemoryDataset(batch).get_fragments()))
+
+    def to_reader(self) -> pa.RecordBatchReader:
+        return pa.RecordBatchReader.from_batches(self._projected_schema, self.to_batches())
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        # `write_dataset` looks for this before it looks for the C++ scanner.
+        return self.to_reader().__arrow_c_stream__(requested_schema)
+
+    def to_table(self) -> pa.Table:
+        batches = self._batches(self._projection, streaming=False)
+        return pa.Table.from_batches(batches, self._projected_schema)
+
+    def head(self, num_rows: int) -> pa.Table:
+        batches = self._batches(self._projection, max(num_rows, 0))
+        return pa.Table.from_batches(batches, self._projected_schema)
+
+    def take(self, indices: Any) -> pa.Table:
+        wanted = pa.array(indices).cast(pa.int64())
+        if wanted.null_count or (pc.min(wanted).as_py() or 0) < 0:
+            raise _RefusedByArrow("row numbers must not be null or negative")
+        distinct = wanted.unique().sort()
+        end = distinct[-1].as_py() + 1 if len(distinct) else 0
+        taken, start = [], 0
+        for batch in self._batches(self._projection, end):
+            offsets = pc.subtract(distinct, start)
+            inside = pc.and_(pc.greater_equal(offsets, 0), pc.less(offsets, len(batch)))
+            taken.append(batch.take(offsets.filter(inside)))
+            start += len(batch)
+        if start < end:
+            raise _NoSuchRow(f"row {end - 1} is out of bounds: the scan has {start} rows")
+        rows = pa.Table.from_batches(taken, self._projected_schema)
+        return rows.take(pc.index_in(wanted, distinct))
+
+    def count_rows(self) -> int:
+        if self._filter.residual is None:
+            return Scan(self._source, (), self._filter.predicate).count()
+        return sum(map(len, self._batches([])))
+
+    def _batches(
+        self, projection: Any, limit: int | None = None, streaming: bool = True
+    ) -> Batches:
+        residual = self._filter.residual
+        plain = isinstance(projection, list) and set(projection) <= set(self._schema.names)
+        read = self._fields_read(projection, plain)
+        stored = {column.name: column for column in self._source.columns}
+        output = [column_for(field, stored.get(field.name)) for field in read]
+        scan = Scan(
+            self._source, output, self._filter.predicate, None if residual is not None else limit
+        )
+        gathered = not streaming and residual is None and plain
+        batches: Batches = iter(scan.to_table().to_batches()) if gathered else scan.batches()
+        if scan.schema != read:
+            batches = (batch.cast(read) for batch in batches)
+        if residual is None and plain:
+            return (batch.select(projection) for batch in batches)
+        return first_rows(_evaluated(batches, projection, residual), limit)
+
+    def _fields_read(self, projection: Any, plain: bool) -> pa.Schema:
+        expressions = list(projection.values()) if isinstance(projection, dict) else []
+        if self._filter.residual is not None:
+            expressions.append(self._filter.residual)
+        needed = set(projection) if plain else set()
+        if isinstance(projection, list) and not plain:
+            # Like pyarrow, take "a.b" for a field of the struct "a".
+            needed = {*projection, *(name.lstrip(".").split(".")[0] for name in projection)}
+        for expression in expressions:
+            names = names_in(expression)
+            if names is None:
+                return self._schema
+            needed |= names
+        return pa.schema([field for field in self._schema if field.name in needed])
+
+
+def testable_columns(source: Source, schema: pa.Schema) -> list[Column]:
+    """Return the columns that have the same values in storage as in a dataset of this schema."""
+    types = dict(zip(schema.names, schema.types, strict=True))
+    return [c for c in source.columns if c.name in types and same_values(c.type, types[c.name])]
+
+
+def _bind(schema: pa.Schema, columns: Any, filter: Any, batch_size: int) -> pa.Schema:
+    """Have pyarrow check a request, and return the schema of its result."""
+    try:
+        empty = ds.InMemoryDataset([], schema)
+        return empty.scanner(columns, filter, batch_size).projected_schema
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        named = set(columns) if isinstance(columns, list) else set()
+        if isinstance(filter, pc.Expression):
+            named |= names_in(filter) or set()
+        for name in sorted(named - set(schema.names), key=str):
+            if f"Name({name})" in str(error):
+                known = suggestion(name, schema.names)
+                raise _RefusedByArrow(f"unknown column {name!r}{known}") from error
+        raise _RefusedByArrow(f"bad columns or filter: {error}") from error
+
+
+def _evaluated(batches: Batches, projection: Any, residual: pc.Expression | None) -> Batches:
+    for batch in batches:
+        try:
+            rows = ds.InMemoryDataset(batch).to_table(projection, residual, use_threads=False)
+        except pa.ArrowException as error:
+            raise _RefusedByArrow(f"cannot evaluate the filter or columns: {error}") from error
+        yield from rows.to_batches()

@@ -1,0 +1,214 @@
+"""Reads DuckDB's plan of a marked query: what it does with each table, and which keys it joins."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from lakehouse_offload.engines.duckdb.conditions import widening
+from lakehouse_offload.engines.duckdb.database import Node, UnrecognisedError
+from lakehouse_offload.engines.duckdb.expressions import (
+    FLOATS,
+    OTHER,
+    Call,
+    Expression,
+    Field,
+    field_at,
+    read,
+    type_of,
+)
+
+# The sides of a join whose rows come out unchanged or not at all, whatever the other side holds.
+_KEPT_SIDES = {"INNER": (0, 1), "RIGHT": (1,)} | dict.fromkeys(
+    ("LEFT", "SEMI", "ANTI", "MARK", "SINGLE"), (0,)
+)
+# The sides of a join whose rows count for nothing unless they match.
+_MATCHED_SIDES = {"INNER": (0, 1), "SEMI": (0, 1), "LEFT": (1,), "ANTI": (1,), "RIGHT": (0,)}
+_PAIRING_JOINS = ("INNER", "LEFT", "RIGHT", "FULL", "OUTER", "SINGLE")
+
+
+@dataclass(eq=False)
+class Access:
+    """A table, with the filters and projections that stand directly over it."""
+
+    mark: int
+    names: set[str]
+    """The top-level columns that are read."""
+    outputs: list[Expression]
+    conditions: list[Expression] = field(default_factory=list)
+    consumer: Node | None = None
+    """The next operator, whose input is `outputs`."""
+
+
+@dataclass(frozen=True)
+class Key:
+    """A column of one reference."""
+
+    mark: int
+    column: Field
+
+
+@dataclass(frozen=True)
+class _Lineage:
+    """Where one column of an operator's result comes from."""
+
+    origins: frozenset[Key] = frozenset()
+    """Each value but null is among the values of each of these."""
+    targets: frozenset[Key] = frozenset()
+    """Dropping rows by their value in one of these only drops the results with that value."""
+
+
+_COMPUTED = _Lineage()
+_Columns = list[_Lineage] | None
+
+
+class Plan:
+    def __init__(self, root: Node, schemas: Mapping[int, pa.Schema]) -> None:
+        """`schemas` has the schema of each reference, by its mark."""
+        self.accesses: list[Access] = []
+        self.joins: dict[tuple[Key, Key], None] = {}
+        """Origins and targets, where a target's row matters only if its key is at the origin."""
+        self._schemas = schemas
+        self._ctes: dict[int, _Columns] = {}
+        self._input(root, consumer=None)
+
+    def _input(self, node: Node, consumer: Node | None) -> _Columns:
+        found = self._visit(node)
+        if not isinstance(found, Access):
+            return found
+        found.consumer = consumer
+        keys = [_key_of(found.mark, output) for output in found.outputs]
+        return [_Lineage(key, key) for key in keys]
+
+    def _visit(self, node: Node) -> Access | _Columns:
+        kind, children = node["type"].removeprefix("LOGICAL_"), node["children"]
+        if kind == "LIMIT" and (mark := node["limit_val"]["constant_integer"]) in self._schemas:
+            names: set[str] = set()
+            self.accesses.append(
+                Access(mark, names, _scanned(children[0], self._schemas[mark], names))
+            )
+            return self.accesses[-1]
+        if kind in ("FILTER", "PROJECTION"):
+            below = self._visit(children[0])
+            if isinstance(below, Access):
+                return _extended(below, node)
+            if kind == "FILTER":
+                return _mapped(below, node["projection_map"])
+            return [_lineage(one, below) for one in node["expressions"]]
+        if kind == "MATERIALIZED_CTE":
+            self._ctes[node["table_index"]] = self._input(children[0], node)
+            return self._input(children[1], node)
+        inputs = [self._input(child, node) for child in children]
+        match kind:
+            case "COMPARISON_JOIN" | "CROSS_PRODUCT":
+                return self._join(node, inputs)
+            case "AGGREGATE_AND_GROUP_BY":
+                groups = [_lineage(one, inputs[0]) for one in node["groups"]]
+                rest = [_COMPUTED] * (len(node["expressions"]) + len(node["grouping_functions"]))
+                return [
+                    *(groups if len(node["grouping_sets"]) <= 1 else _origins(groups) or []),
+                    *rest,
+                ]
+            case "DISTINCT" | "LIMIT":
+                return _origins(inputs[0])
+            case "TOP_N" | "ORDER_BY":
+                return _mapped(
+                    _origins(inputs[0]), node.get("projections") or node.get("projection_map")
+                )
+            case "CTE_REF":
+                # Copies, since a lineage's identity stands for its values in each row.
+                defined = _origins(self._ctes.get(node["cte_index"]))
+                return defined if defined and len(defined) == len(node["chunk_types"]) else None
+        return None
+
+    def _join(self, node: Node, inputs: Sequence[_Columns]) -> _Columns:
+        kind = node.get("join_type", "INNER")
+        equal: dict[int, _Lineage] = {}
+        for condition in node.get("conditions", ()):
+            if condition.get("comparison") == "COMPARE_EQUAL" and condition.get("right"):
+                ends = (
+                    _lineage(condition["left"], inputs[0]),
+                    _lineage(condition["right"], inputs[1]),
+                )
+                for side in _MATCHED_SIDES.get(kind, ()):
+                    origins, targets = ends[1 - side].origins, ends[side].targets
+                    self.joins |= {(one, other): None for one in origins for other in targets}
+                if kind == "INNER":
+                    merged = _Lineage(
+                        ends[0].origins | ends[1].origins, ends[0].targets | ends[1].targets
+                    )
+                    equal |= {id(end): merged for end in ends if end.origins}
+        sides = []
+        for side, name in enumerate(("left_projection_map", "right_projection_map")):
+            columns = inputs[side] and [equal.get(id(one), one) for one in inputs[side] or ()]
+            is_kept = side in _KEPT_SIDES.get(kind, ())
+            sides.append(_mapped(columns if is_kept else _origins(columns), node.get(name)))
+        left, right = sides
+        if left is None or kind in ("SEMI", "ANTI"):
+            return left
+        if kind == "MARK":
+            return [*left, _COMPUTED]
+        return left + right if right is not None and kind in _PAIRING_JOINS else None
+
+
+def _scanned(node: Node, schema: pa.Schema, names: set[str]) -> list[Expression]:
+    """Return the columns under a marker, and add the top-level ones that are read to `names`."""
+    if node["type"] == "LOGICAL_PROJECTION":
+        inputs = _scanned(node["children"][0], schema, names)
+        return [read(one, inputs) for one in node["expressions"]]
+    if node["type"] != "LOGICAL_GET" or any(node["table_filters"].values()):
+        raise UnrecognisedError("its plan has an unknown shape")
+    columns: list[Expression] = []
+    for index in node["column_indexes"]:
+        if index["index"] >= len(schema):
+            columns.append(Call("", (), OTHER))
+            continue
+        found = schema.field(index["index"])
+        names.add(found.name)
+        path: tuple[str, ...] = (found.name,)
+        while index["index_type"] == "PUSHDOWN_EXTRACT" and pa.types.is_struct(found.type):
+            (index,) = index["child_indexes"]
+            found = found.type.field(index["index"])
+            path += (found.name,)
+        column = field_at(path, found.type)
+        is_whole = index["index_type"] == "FULL_READ"
+        columns.append(column if is_whole else Call("", (column,), OTHER))
+    return [columns[at] for at in node["projection_ids"]] or columns
+
+
+def _extended(access: Access, node: Node) -> Access:
+    expressions = [read(one, access.outputs) for one in node["expressions"]]
+    if node["type"] == "LOGICAL_PROJECTION":
+        access.outputs = expressions
+    else:
+        access.conditions += expressions
+        access.outputs = [access.outputs[at] for at in node["projection_map"]] or access.outputs
+    return access
+
+
+def _key_of(mark: int, expression: Expression) -> frozenset[Key]:
+    """Floats are left out: equal ones may differ in their bits."""
+    if isinstance(expression, Call) and expression.name == "OPERATOR_CAST":
+        inner = expression.arguments[0]
+        return _key_of(mark, inner) if widening(inner.type, expression.type) == 1 else frozenset()
+    if isinstance(expression, Field) and expression.type.name not in (OTHER.name, *FLOATS):
+        return frozenset([Key(mark, expression)])
+    return frozenset()
+
+
+def _lineage(expression: Node, inputs: _Columns) -> _Lineage:
+    if expression["type"] == "OPERATOR_CAST" and expression.get("children"):
+        inner = expression["children"][0]
+        if "return_type" in inner:
+            kinds = type_of(inner["return_type"]), type_of(expression["return_type"])
+            return _lineage(inner, inputs) if widening(*kinds) == 1 else _COMPUTED
+    is_column = expression["type"] == "BOUND_REF" and type_of(expression["return_type"]) != OTHER
+    return inputs[expression["index"]] if is_column and inputs else _COMPUTED
+
+
+def _origins(columns: _Columns) -> _Columns:
+    return columns and [_Lineage(column.origins) for column in columns]
+
+
+def _mapped(columns: _Columns, positions: Sequence[int] | None) -> _Columns:
+    return [columns[at] for at in positions] if columns and positions else columns

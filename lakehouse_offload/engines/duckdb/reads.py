@@ -1,0 +1,100 @@
+"""How each reference to a table is read.
+
+A read returns at least the rows that the query needs, and DuckDB applies the query's filters,
+sorts and limits to them again. Only partial aggregates change what DuckDB is asked to do.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from lakehouse_offload.engines.duckdb.aggregates import Grouping, is_reducible
+from lakehouse_offload.engines.duckdb.conditions import translate
+from lakehouse_offload.engines.duckdb.expressions import Field, column_names, read
+from lakehouse_offload.engines.duckdb.plan import Access
+from lakehouse_offload.engines.duckdb.syntax import Reference
+from lakehouse_offload.engines.duckdb.tables import Table
+from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, any_of
+from lakehouse_offload.scan.reduce.reduction import Reduction
+from lakehouse_offload.scan.reduce.top import SortKey, Top
+from lakehouse_offload.scan.run.executor import Scan
+
+_MAX_TOP_ROWS = 100_000
+
+
+@dataclass(frozen=True)
+class KeyFilter:
+    origin: str
+    predicate: Predicate = TRUE
+    key_count: int | None = None
+    """None until the origin has been read."""
+
+
+class TableRead:
+    def __init__(
+        self, reference: Reference, table: Table, accesses: Sequence[Access], may_group: bool
+    ) -> None:
+        """A CTE may give several accesses. With none, DuckDB is not expected to ask for rows."""
+        self.reference, self.table, self.source = reference, table, table.source
+        names = {name for access in accesses for name in access.names}
+        self.columns: Sequence[Column] = [
+            c for c in table.columns if c.name in names or not accesses
+        ]
+        truths = [[(one, translate(one)) for one in access.conditions] for access in accesses]
+        self.predicate = any_of(all_of(t.true for _, t in terms) for terms in truths or [[]])
+        inexact = [one for terms in truths for one, truth in terms if not truth.exact]
+        self.tested_in_client = column_names(inexact)
+        self.limit: int | None = None
+        self.order: Sequence[SortKey] = ()
+        self.grouping: Grouping | None = None
+        self.takes_keys = self.source is not None and len(accesses) == 1
+        self.key_filters: dict[Path, KeyFilter] = {}
+        self.held: list[pa.RecordBatch] | None = None
+        """The rows, if they were read ahead for their keys."""
+        if self.takes_keys and not inexact:
+            self._push_limit(accesses[0])
+            if may_group:
+                self.grouping = Grouping.of(reference, accesses[0], table.columns)
+
+    @property
+    def names(self) -> list[str]:
+        """The table's columns that a batch starts with."""
+        return [column.name for column in (self.grouping.keys if self.grouping else self.columns)]
+
+    def scan(self) -> Scan:
+        assert self.source is not None
+        predicate = all_of([self.predicate, *(one.predicate for one in self.key_filters.values())])
+        columns, limit = self.columns, self.limit
+        reduction: Reduction | None = None
+        if self.grouping:
+            columns, reduction = self.grouping.columns, self.grouping.reduction()
+        elif self.order and limit:
+            reduction, limit = Top(columns, self.order, limit), None
+        return Scan(self.source, columns, predicate, limit, reduction=reduction)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        if self.held is not None:
+            yield from self.held
+        elif self.source is None:
+            yield from self.table.dataset.to_batches(columns=self.names)
+        else:
+            yield from self.scan().batches()
+
+    def _push_limit(self, access: Access) -> None:
+        node = access.consumer
+        if node and node["type"] == "LOGICAL_LIMIT":
+            limit, offset = node["limit_val"], node["offset_val"]
+            if limit["type"] == "CONSTANT_VALUE" and offset["type"] in ("CONSTANT_VALUE", "UNSET"):
+                self.limit = limit["constant_integer"] + offset["constant_integer"]
+        elif node and node["type"] == "LOGICAL_TOP_N":
+            count, orders = node["limit"] + node["offset"], node["orders"]
+            columns = [read(order["expression"], access.outputs) for order in orders]
+            if count <= _MAX_TOP_ROWS and all(map(is_reducible, columns)):
+                self.limit = count
+                self.order = [
+                    SortKey(c.path[0], o["type"] == "DESCENDING", o["null_order"] == "NULLS FIRST")
+                    for c, o in zip(columns, orders, strict=True)
+                    if isinstance(c, Field)
+                ]

@@ -1,0 +1,224 @@
+"""A query's parse tree: where it names our tables, and the two versions of it that DuckDB gets.
+
+The version that is planned has markers, by which parts of the plan lead back to the tree. The
+version that is run reads a stream for each reference, and merges partial aggregates.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lakehouse_offload.engines.duckdb.database import Database, Node, UnrecognisedError
+from lakehouse_offload.engines.duckdb.tables import Table
+
+FIRST_MARK = 4 * 10**15
+PRIVATE_PREFIX = "__offload_"
+AGGREGATES = frozenset({"avg", "count", "count_star", "max", "mean", "min", "sum"})
+VOLATILE = frozenset(
+    {"current_connection_id", "current_query", "current_query_id", "current_transaction_id"}
+    | {"gen_random_uuid", "random", "setseed", "uuid", "uuidv4", "uuidv7"}
+    | {"currval", "nextval", "setval", "error", "sleep_ms", "stats", "vector_type", "write_log"}
+)
+_CATALOG = re.compile(r"(^|\.)(information_schema\.|pg_|sqlite_|duckdb_|pragma_)", re.IGNORECASE)
+_CLAUSES = ("select_list", "having", "qualify", "modifiers", "group_expressions")
+
+
+@dataclass(eq=False)
+class Reference:
+    """One place where the query names a table."""
+
+    table: str
+    node: Node
+    mark: int
+    block: Node | None = None
+    """The SELECT that groups this table alone, if it could do so over partial aggregates."""
+    calls: dict[int, Node] = field(default_factory=dict)
+    """That block's aggregates, by their marks."""
+
+    @property
+    def alias(self) -> str:
+        return str(self.node["alias"] or self.node["table_name"])
+
+    @property
+    def stream_name(self) -> str:
+        return f"{PRIVATE_PREFIX}rows_{self.mark - FIRST_MARK}"
+
+
+def name_of(table_node: Node) -> str:
+    return ".".join(table_node["qualified_name"]["path"])
+
+
+def nodes_in(tree: Any, into_subqueries: bool = True) -> Iterator[Node]:
+    """Yield each expression, table and query of a tree, parents first."""
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict):
+            if isinstance(node.get("type"), str):
+                yield node
+            inner = (v for k, v in node.items() if into_subqueries or k != "subquery")
+        else:
+            inner = (item for item in node)
+        pending += reversed([item for item in inner if item and isinstance(item, dict | list)])
+
+
+class Syntax:
+    def __init__(self, database: Database, query: str, given: Mapping[str, Table]) -> None:
+        self._database = database
+        self._tree = database.parse(query)
+        nodes = list(nodes_in(self._tree))
+        tables = {name.lower(): name for name in given}
+        if any(node["type"] == "SHOW_REF" for node in nodes):
+            raise UnrecognisedError("it describes a table")
+        if any(_reads_names(node, tables) for node in nodes):
+            raise UnrecognisedError("it reads the names of tables or expressions")
+        if cte_names(nodes) & tables.keys():
+            raise UnrecognisedError("a CTE has the name of a table")
+        named = (node for node in nodes if node["type"] == "BASE_TABLE")
+        ours = [node for node in named if name_of(node).lower() in tables]
+        if not ours or any(node["at_clause"] for node in ours):
+            raise UnrecognisedError("it does not read the tables in a FROM clause")
+        self.references = [
+            Reference(tables[name_of(node).lower()], node, FIRST_MARK + number)
+            for number, node in enumerate(ours)
+        ]
+        blocks = [node for node in nodes if node["type"] == "SELECT_NODE"]
+        if not any(node.get("function_name") in VOLATILE for node in nodes):
+            self._find_groupings(blocks, given)
+        self._keep_names(blocks)
+
+    def marked(self, stand_ins: Mapping[str, str]) -> Node:
+        """Return the version to plan. A reference becomes an empty table under a LIMIT, which
+        filters cannot pass, and an aggregate gains a FILTER that cannot be folded away."""
+        changes: dict[int, Node] = {}
+        for reference in self.references:
+            table = stand_ins[reference.table]
+            text = f"FROM (FROM {table} LIMIT {reference.mark})"
+            changes[id(reference.node)] = self._in_place_of(reference, text)
+            for mark, call in reference.calls.items():
+                changes[id(call)] = {**call, "filter": self._expression(f"random() > {mark}")}
+        marked: Node = _replaced(self._tree, changes)
+        return marked
+
+    def rewritten(self, merges: Mapping[Reference, Mapping[int, str]]) -> str:
+        """Return the version to run. `merges` has, for each reference whose rows are partial
+        aggregates, the expression that takes the place of each marked call."""
+        changes: dict[int, Node] = {}
+        for reference in self.references:
+            text = f"FROM {reference.stream_name}"
+            changes[id(reference.node)] = self._in_place_of(reference, text)
+        for reference, expressions in merges.items():
+            assert reference.block is not None
+            changes[id(reference.block)] = {**reference.block, "where_clause": None}
+            for mark, text in expressions.items():
+                call = reference.calls[mark]
+                changes[id(call)] = {**self._expression(text), "alias": call["alias"]}
+        return self._database.texts([_replaced(self._tree, changes)])[0]
+
+    def _in_place_of(self, reference: Reference, text: str) -> Node:
+        kept = {key: reference.node[key] for key in ("sample", "column_name_alias")}
+        return {**self._database.template(text)["node"]["from_table"], **kept} | {
+            "alias": reference.alias
+        }
+
+    def _expression(self, text: str) -> Node:
+        expression: Node = self._database.template(f"SELECT {text}")["node"]["select_list"][0]
+        return expression
+
+    def _find_groupings(self, blocks: list[Node], given: Mapping[str, Table]) -> None:
+        by_node = {id(reference.node): reference for reference in self.references}
+        next_mark = FIRST_MARK
+        for block in blocks:
+            if reference := by_node.get(id(block["from_table"])):
+                names = {name.lower() for name in given[reference.table].schema.names}
+                calls = _mergeable_calls(block, reference, names)
+                is_outermost = block is self._tree["node"]
+                if calls is not None and (is_outermost or _is_closed(block, reference, names)):
+                    reference.block, reference.calls = block, dict(enumerate(calls, next_mark))
+                    next_mark += len(calls)
+
+    def _keep_names(self, blocks: list[Node]) -> None:
+        """A column with no alias is named after its text, so what will change gets an alias."""
+        changing = {
+            id(node)
+            for reference in self.references
+            for node in (reference.node, *reference.calls.values())
+        }
+        items = [
+            item
+            for block in blocks
+            for item in block["select_list"]
+            if not item["alias"] and any(id(node) in changing for node in nodes_in(item))
+        ]
+        if any(node["type"] == "STAR" for node in nodes_in(items, into_subqueries=False)):
+            raise UnrecognisedError("it has a subquery within a star expression")
+        if items:
+            select = self._database.template("SELECT 1")
+            alone = [{**select, "node": {**select["node"], "select_list": [i]}} for i in items]
+            for item, text in zip(items, self._database.texts(alone), strict=True):
+                item["alias"] = text.removeprefix("SELECT ")
+
+
+def cte_names(nodes: list[Node]) -> set[str]:
+    return {
+        cte["key"].lower() for node in nodes if "cte_map" in node for cte in node["cte_map"]["map"]
+    }
+
+
+def _reads_names(node: Node, tables: Mapping[str, str]) -> bool:
+    """Tell whether a node would see the names that the rewritten query has."""
+    if node["type"] == "BASE_TABLE":
+        return name_of(node).lower() not in tables and bool(_CATALOG.search(name_of(node)))
+    if node["type"] == "TABLE_FUNCTION":
+        return bool(_CATALOG.search(node["function"].get("function_name", "")))
+    return node.get("function_name") == "alias"
+
+
+def _mergeable_calls(block: Node, reference: Reference, names: set[str]) -> list[Node] | None:
+    """Return a block's aggregates. None if it does not group, or could see the partial columns."""
+    nodes = list(nodes_in([block[key] for key in _CLAUSES], into_subqueries=False))
+    calls = [n for n in nodes if n["type"] == "FUNCTION" and n["function_name"] in AGGREGATES]
+    if not calls:
+        is_distinct = any(
+            modifier["type"] == "DISTINCT_MODIFIER" for modifier in block["modifiers"]
+        )
+        is_grouped = block["group_expressions"] or block["aggregate_handling"] == "FORCE_AGGREGATES"
+        return [] if is_distinct or is_grouped else None
+    alias = reference.alias.lower()
+    is_whole_row = any(
+        node["type"] == "COLUMN_REF" and node["column_names"][-1].lower() == alias not in names
+        for node in nodes_in([block[key] for key in _CLAUSES])
+    )
+    is_plain = not any(
+        call["distinct"] or call["filter"] or call["export_state"] or call["order_bys"]["orders"]
+        for call in calls
+    )
+    has_star = any(node["type"] == "STAR" for node in nodes)
+    clashes = any(name.startswith(PRIVATE_PREFIX) for name in names)
+    return calls if is_plain and not (is_whole_row or has_star or clashes) else None
+
+
+def _is_closed(block: Node, reference: Reference, names: set[str]) -> bool:
+    """Tell whether a block's WHERE names its own table's columns, and nothing of an outer query."""
+    if reference.node["column_name_alias"]:
+        return block["where_clause"] is None
+    for node in nodes_in([block["where_clause"]]):
+        if node["type"] == "COLUMN_REF":
+            *qualifiers, name = (part.lower() for part in node["column_names"])
+            if name not in names or qualifiers not in ([], [reference.alias.lower()]):
+                return False
+    return True
+
+
+def _replaced(tree: Any, changes: Mapping[int, Node]) -> Any:
+    if isinstance(tree, list):
+        return [_replaced(item, changes) for item in tree]
+    return (
+        {
+            key: _replaced(value, changes) if value and isinstance(value, dict | list) else value
+            for key, value in changes.get(id(tree), tree).items()
+        }
+        if isinstance(tree, dict)
+        else tree
+    )

@@ -1,0 +1,60 @@
+"""The tables of a query: ours, which are scanned with pushdown, and any other Arrow data."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import deltalake
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyiceberg.table
+
+from lakehouse_offload.api.tables import source_of
+from lakehouse_offload.engines.arrow.dataset import SourceDataset
+from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.model.columns import Column, columns_by_name, schema_of
+from lakehouse_offload.model.source import Source, pinned
+
+
+class Table:
+    """Nothing is loaded for a table that the query does not name."""
+
+    def __init__(self, name: str, given: Any) -> None:
+        self._given = given
+        self._is_ours = isinstance(given, pyiceberg.table.Table | deltalake.DeltaTable) or (
+            isinstance(given, SourceDataset) and given.is_whole
+        )
+        is_arrow = isinstance(given, ds.Dataset) or hasattr(given, "__arrow_c_stream__")
+        if not (self._is_ours or is_arrow):
+            raise InvalidInputError(
+                f"{name!r} is a {type(given).__name__}, not a table: pass an Iceberg table, "
+                "lo.DeltaTable(path), lo.open_parquet(path), or Arrow data"
+            )
+
+    @cached_property
+    def source(self) -> Source | None:
+        return source_of(self._given) if self._is_ours else None
+
+    @cached_property
+    def dataset(self) -> ds.Dataset:
+        if self.source:
+            return SourceDataset(pinned(self.source))
+        given = self._given
+        return given if isinstance(given, ds.Dataset) else ds.InMemoryDataset(pa.table(given))
+
+    @cached_property
+    def columns(self) -> Sequence[Column]:
+        return self.source.columns if self.source else columns_by_name(self.dataset.schema)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        """Nullable throughout, since nulls stand in for the columns that are not read."""
+        return pa.schema(field.with_nullable(True) for field in schema_of(self.columns))
+
+
+def named_tables(given: Mapping[str, Any]) -> dict[str, Table]:
+    spellings: dict[str, str] = {}
+    for name in given:
+        if (other := spellings.setdefault(name.lower(), name)) != name:
+            raise InvalidInputError(f"{other!r} and {name!r} are one name in SQL; rename a table")
+    return {name: Table(name, table) for name, table in given.items()}

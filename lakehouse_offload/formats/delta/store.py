@@ -1,0 +1,106 @@
+"""Where a Delta table's files lie, and how to open them with the table's storage options."""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+from urllib.parse import unquote
+
+from pyarrow import fs
+
+from lakehouse_offload.errors import UnsupportedError
+from lakehouse_offload.formats.delta.host import filesystem_at
+from lakehouse_offload.storage.address import StoreAddress
+from lakehouse_offload.storage.files import StoredFile, open_file
+from lakehouse_offload.storage.s3_access import S3Access, delta_options
+from lakehouse_offload.storage.withheld import Withheld
+
+_S3_ENVIRONMENT = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AWS_REGION", "AWS_DEFAULT_REGION")
+_ABSOLUTE = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):/")
+
+
+class TableStore:
+    """Locations are absolute and unquoted: `/folder/file`, or `s3://bucket/key`."""
+
+    def __init__(self, table_uri: str, storage_options: Mapping[str, str]) -> None:
+        self._uri = table_uri
+        self._options = dict(storage_options)
+        # To deltalake, as in any URI, `?` and `#` end the path.
+        self.root = _location(re.split("[?#]", table_uri)[0]).rstrip("/")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        elsewhere = partial(_own_options, self.address, self.root)
+        return TableStore, (self._uri, Withheld(self._options, elsewhere))
+
+    @property
+    def address(self) -> StoreAddress:
+        return StoreAddress.of_delta(self._options)
+
+    def locate(self, log_path: str) -> str:
+        """Return the location of a path from the log, which is a relative or absolute URI."""
+        if log_path.startswith("/") or _ABSOLUTE.match(log_path):
+            return _location(log_path)
+        return f"{self.root}/{unquote(log_path)}"
+
+    def resolve(self, location: str) -> tuple[fs.FileSystem, str]:
+        if location.startswith("/") and self.root.startswith("/"):
+            return fs.LocalFileSystem(), location
+        if location.startswith("s3://") and self.root.startswith("s3://") and self._s3:
+            return self._s3, location.removeprefix("s3://")
+        if location.startswith(f"{self.root}/"):
+            return self._other, location.removeprefix(f"{self.root}/")
+        # Any writer of the log could otherwise point the caller's credentials anywhere.
+        raise UnsupportedError(
+            f"{self.root} refers to {location}, which lies in another store; "
+            "copy the table's files into one store (a deep clone does)"
+        )
+
+    def open(self, location: str) -> StoredFile:
+        return open_file(location, *self.resolve(location))
+
+    @cached_property
+    def _s3(self) -> fs.FileSystem | None:
+        return _s3_filesystem(self._options)
+
+    @cached_property
+    def _other(self) -> fs.FileSystem:
+        return filesystem_at(self._uri, self._options)
+
+
+def _own_options(address: StoreAddress, root: str) -> dict[str, str]:
+    """Other stores than S3 take this process's credentials from its environment by themselves."""
+    return delta_options(address.properties()) if root.startswith("s3://") else {}
+
+
+def _s3_filesystem(storage_options: Mapping[str, str]) -> fs.S3FileSystem | None:
+    """Return pyarrow's S3 client for these options. None if only deltalake's can follow them."""
+    inherited = {name: os.environ[name] for name in _S3_ENVIRONMENT if name in os.environ}
+    given = {key.upper().removeprefix("AWS_") for key in storage_options}
+    if given & {"ENDPOINT", "ENDPOINT_URL"}:
+        inherited.pop("AWS_ENDPOINT_URL", None)
+    try:
+        access = S3Access.from_delta({**inherited, **storage_options})
+    except UnsupportedError:
+        return None
+    if access.profile or access.allow_invalid_certificates or "SKIP_SIGNATURE" in given:
+        return None
+    return fs.S3FileSystem(
+        endpoint_override=access.endpoint,
+        region=access.region or "us-east-1",
+        access_key=access.access_key,
+        secret_key=access.secret_key,
+        session_token=access.session_token,
+        proxy_options=access.proxy,
+        force_virtual_addressing=access.virtual_addressing,
+    )
+
+
+def _location(uri: str) -> str:
+    absolute = _ABSOLUTE.match(uri)
+    scheme = absolute[1].lower() if absolute else ""
+    if scheme == "file":
+        return unquote(re.sub(r"^file:(//(localhost)?)?", "", uri, flags=re.IGNORECASE))
+    if scheme in ("s3a", "s3n"):
+        return unquote("s3" + uri[len(scheme) :])
+    return unquote(uri)

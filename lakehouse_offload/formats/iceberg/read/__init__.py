@@ -1,0 +1,1 @@
+"""An Iceberg snapshot as the files to scan."""

@@ -1,0 +1,206 @@
+"""One snapshot of an Iceberg table, or the rows appended between two, planned from manifests."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+
+from pyiceberg.manifest import ManifestContent, ManifestEntry, ManifestEntryStatus, ManifestFile
+from pyiceberg.schema import Schema
+from pyiceberg.table import StaticTable, Table
+from pyiceberg.table.metadata import TableMetadata
+from pyiceberg.table.snapshots import Operation, Snapshot, ancestors_of
+
+from lakehouse_offload.errors import InvalidInputError, UnreadableError
+from lakehouse_offload.formats.iceberg.pickling import WithholdsCredentials
+from lakehouse_offload.formats.iceberg.read.delete_files import require_plain_parquet
+from lakehouse_offload.formats.iceberg.read.delete_index import DeleteIndex
+from lakehouse_offload.formats.iceberg.read.deletes import DeleteLoader
+from lakehouse_offload.formats.iceberg.read.files import open_location
+from lakehouse_offload.formats.iceberg.read.manifests import (
+    live_entries,
+    live_file_count,
+    manifests_of,
+)
+from lakehouse_offload.formats.iceberg.read.partitions import Partitioning
+from lakehouse_offload.formats.iceberg.read.schema import read_schema
+from lakehouse_offload.formats.iceberg.read.tasks import FileBounds, IcebergFileTask
+from lakehouse_offload.model.columns import Column
+from lakehouse_offload.model.predicate import FALSE, Predicate
+from lakehouse_offload.model.source import PrunedFiles
+from lakehouse_offload.model.statistics import simplify
+from lakehouse_offload.model.values import to_array
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.files import StoredFile
+
+
+class IcebergSource(WithholdsCredentials):
+    """A snapshot, unaffected by later commits to its table.
+
+    With no `snapshot_id` it is the current snapshot under the current schema, and else that
+    snapshot under the schema it was written with. `schema` overrides either.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        settings: Settings,
+        snapshot_id: int | None = None,
+        schema: Schema | None = None,
+    ) -> None:
+        self.table = table
+        self.settings = settings
+        self.metadata = table.metadata
+        self.io = table.io
+        self.name = table_name(table)
+        self.root = self.metadata.location.rstrip("/")
+        if snapshot_id is None:
+            self.snapshot = self.metadata.current_snapshot()
+        else:
+            self.snapshot = self._find_snapshot(snapshot_id)
+            if schema is None and self.snapshot.schema_id is not None:
+                schema = self.metadata.schema_by_id(self.snapshot.schema_id)
+        self.schema = self.metadata.schema() if schema is None else schema
+        self._read_schema = read_schema(self.metadata, self.schema)
+
+    @property
+    def columns(self) -> Sequence[Column]:
+        return self._read_schema.columns
+
+    def open(self, location: str) -> StoredFile:
+        return open_location(self.io, location)
+
+    def plan(self, predicate: Predicate) -> Iterator[IcebergFileTask | PrunedFiles]:
+        loader = DeleteLoader(self.io, self.metadata, self._read_schema)
+        by_spec = {}
+        for manifest in self._manifests:
+            if manifest.content != ManifestContent.DATA:
+                continue
+            spec_id = manifest.partition_spec_id
+            if spec_id not in by_spec:
+                partitioning = self._partitioning(spec_id)
+                by_spec[spec_id] = (
+                    partitioning,
+                    partitioning.manifest_filter(predicate),
+                    partitioning.bucket_filter(predicate),
+                )
+            partitioning, manifest_may_match, bucket_may_match = by_spec[spec_id]
+            if not manifest_may_match(manifest):
+                yield PrunedFiles(live_file_count(manifest))
+                continue
+            for entry in self._data_entries(manifest):
+                file = entry.data_file
+                bounds = FileBounds(file, self._read_schema, partitioning).__getitem__
+                # Pruning comes first, to spare a file its constants, its deletes and a refusal.
+                if (
+                    file.record_count == 0
+                    or not bucket_may_match(file)
+                    or simplify(predicate, bounds) == FALSE
+                ):
+                    yield PrunedFiles(1)
+                    continue
+                require_plain_parquet(file)
+                deletes = self._delete_index.applying_to(entry) if self._delete_index else ()
+                yield IcebergFileTask(
+                    file.file_path,
+                    file.file_size_in_bytes,
+                    file.record_count if file.record_count > 0 else None,
+                    bounds,
+                    {
+                        leaf.path: to_array([value], leaf.column.type)[0]
+                        for leaf, value in partitioning.constants(file)
+                        if len(leaf.path) == 1
+                    },
+                    partial(loader.load, file, deletes) if deletes else None,
+                    manifest=manifest,
+                    entry=entry,
+                    delete_entries=deletes,
+                )
+
+    @cached_property
+    def _manifests(self) -> list[ManifestFile]:
+        return manifests_of(self.io, self.snapshot) if self.snapshot else []
+
+    @cached_property
+    def _delete_index(self) -> DeleteIndex | None:
+        entries = [
+            entry
+            for manifest in self._manifests
+            if manifest.content == ManifestContent.DELETES
+            for entry in live_entries(self.io, manifest)
+        ]
+        return DeleteIndex(entries, self.metadata.specs()) if entries else None
+
+    def _data_entries(self, manifest: ManifestFile) -> Sequence[ManifestEntry]:
+        return live_entries(self.io, manifest)
+
+    def _partitioning(self, spec_id: int) -> Partitioning:
+        if (spec := self.metadata.specs().get(spec_id)) is None:
+            raise UnreadableError(f"{self.name} has a manifest of unknown partition spec {spec_id}")
+        return Partitioning(spec, self._read_schema)
+
+    def _find_snapshot(self, snapshot_id: int) -> Snapshot:
+        if snapshot := self.metadata.snapshot_by_id(snapshot_id):
+            return snapshot
+        raise InvalidInputError(
+            f"Snapshot not found: {snapshot_id!r}; {_known_snapshots(self.name, self.metadata)}"
+        )
+
+
+class AppendedSource(IcebergSource):
+    """The rows that appends added after one snapshot and up to another, under the current schema.
+
+    Other operations are ignored, and so are later deletes of those rows.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        settings: Settings,
+        start_id: int | None,
+        end_id: int | None,
+        start_inclusive: bool = False,
+    ) -> None:
+        super().__init__(table, settings, end_id, table.schema())
+        history = list(ancestors_of(self.snapshot, self.metadata))
+        if start_id is not None:
+            # An exclusive start may have expired, and lives on only as a parent.
+            links = [s.snapshot_id if start_inclusive else s.parent_snapshot_id for s in history]
+            if start_id in links:
+                del history[links.index(start_id) + 1 :]
+            else:
+                raise InvalidInputError(
+                    f"Starting snapshot ({'inclusive' if start_inclusive else 'exclusive'}) "
+                    f"{start_id!r} is not {'an' if start_inclusive else 'a parent'} ancestor of "
+                    f"end snapshot {self.snapshot and self.snapshot.snapshot_id}; "
+                    f"{_known_snapshots(self.name, self.metadata)}"
+                )
+        self._appends = [
+            snapshot
+            for snapshot in reversed(history)
+            if snapshot.summary is not None and snapshot.summary.operation == Operation.APPEND
+        ]
+
+    @cached_property
+    def _manifests(self) -> list[ManifestFile]:
+        return [
+            manifest
+            for snapshot in self._appends
+            for manifest in manifests_of(self.io, snapshot)
+            if manifest.content == ManifestContent.DATA
+            and manifest.added_snapshot_id == snapshot.snapshot_id
+        ]
+
+    def _data_entries(self, manifest: ManifestFile) -> Sequence[ManifestEntry]:
+        return [
+            entry
+            for entry in live_entries(self.io, manifest)
+            if entry.status == ManifestEntryStatus.ADDED
+        ]
+
+
+def table_name(table: Table) -> str:
+    return table.metadata_location if isinstance(table, StaticTable) else ".".join(table.name())
+
+
+def _known_snapshots(name: str, metadata: TableMetadata) -> str:
+    newest = ", ".join(str(snapshot.snapshot_id) for snapshot in metadata.snapshots[:-6:-1])
+    return f"the newest snapshots of {name} are {newest}" if newest else f"{name} has none yet"

@@ -1,0 +1,1 @@
+"""New files and commits for Iceberg tables."""

@@ -1,0 +1,130 @@
+"""A Parquet file or a Hive-partitioned folder as file tasks. pyarrow finds the files."""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+from pyarrow import fs
+from pyiceberg.io.pyarrow import PyArrowFileIO
+
+from lakehouse_offload.errors import InvalidInputError, UnreadableError, UnsupportedError
+from lakehouse_offload.model.columns import Path, child_fields, columns_by_name, nested_type
+from lakehouse_offload.model.predicate import Predicate
+from lakehouse_offload.model.source import FileTask
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.address import StoreAddress
+from lakehouse_offload.storage.files import StoredFile, open_file
+from lakehouse_offload.storage.withheld import Withheld
+
+# pyarrow skips names that start with a dot or an underscore.
+_ICEBERG_METADATA = re.compile(r"(/[^/._][^/]*)*/metadata/[^/._][^/]*\.metadata\.json(\.gz)?")
+_DELTA_LOG = re.compile(r"(/[^/._][^/]*)*/_delta_log/\d+\.json")
+
+
+class _NoSuchPath(InvalidInputError, FileNotFoundError):
+    pass
+
+
+class ParquetSource:
+    """The files that lie at `path` now, in the schema of the first and of the folder names."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], properties: Mapping[str, str] | None = None
+    ) -> None:
+        self.settings = Settings().updated(properties)
+        self._filesystem, self._scheme, root = _resolve(os.fspath(path), properties or {})
+        self.address = StoreAddress.of_iceberg(properties or {}, catalog=None)
+        self.name = self.root = self._scheme + root
+        try:
+            listed = self._filesystem.get_file_info([root])
+            if listed[0].type == fs.FileType.Directory:
+                listed = self._filesystem.get_file_info(fs.FileSelector(root, recursive=True))
+                self._refuse_tables(root, listed)
+            found = ds.dataset(root, None, "parquet", self._filesystem, partitioning="hive")
+        except FileNotFoundError as error:
+            raise _NoSuchPath(f"there is no file or folder at {self.name}") from error
+        except (OSError, pa.ArrowException) as error:
+            raise UnreadableError(f"cannot read {self.name} as Parquet: {error}") from error
+        self.schema = pa.schema(map(_without_list_views, found.schema), found.schema.metadata)
+        self.columns = columns_by_name(map(_decoded, self.schema))
+        sizes = {info.path: info.size for info in listed}
+        self._tasks = [self._task(file, sizes.get(file.path, 0)) for file in found.get_fragments()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self._scheme:
+            return vars(self)
+        elsewhere = partial(_own_filesystem, self.address, self.root)
+        return {**vars(self), "_filesystem": Withheld(self._filesystem, elsewhere)}
+
+    def plan(self, predicate: Predicate) -> list[FileTask]:
+        return list(self._tasks)
+
+    def open(self, location: str) -> StoredFile:
+        return open_file(location, self._filesystem, location.removeprefix(self._scheme))
+
+    def _refuse_tables(self, root: str, listed: list[fs.FileInfo]) -> None:
+        """Their folders also hold the files of old snapshots."""
+        for info in listed:
+            if _DELTA_LOG.fullmatch(info.path.removeprefix(root)):
+                folder = self._scheme + info.path.rpartition("/_delta_log/")[0]
+                raise InvalidInputError(f"{folder} is a Delta table: open it with lo.DeltaTable")
+            if _ICEBERG_METADATA.fullmatch(info.path.removeprefix(root)):
+                folder = self._scheme + info.path.rpartition("/metadata/")[0]
+                raise InvalidInputError(
+                    f"{folder} is an Iceberg table's folder: name the table as namespace.table, "
+                    "or give the path of its current .metadata.json"
+                )
+
+    def _task(self, file: ds.FileFragment, size: int) -> FileTask:
+        constants: dict[Path, pa.Scalar] = {
+            (name,): pa.scalar(value, self.schema.field(name).type)
+            for name, value in ds.get_partition_keys(file.partition_expression).items()
+        }
+        return FileTask(self._scheme + file.path, size, None, constants=constants, in_table=False)
+
+
+def _resolve(path: str, properties: Mapping[str, str]) -> tuple[fs.FileSystem, str, str]:
+    """Return the filesystem, what its locations start with, and the path on it."""
+    scheme, separator, rest = path.partition("://")
+    if not separator:
+        return fs.LocalFileSystem(), "", os.path.abspath(os.path.expanduser(path))
+    if scheme.lower() == "file":
+        return fs.LocalFileSystem(), "", os.path.abspath(unquote(rest.removeprefix("localhost")))
+    if scheme.lower() in ("s3", "s3a", "s3n"):
+        return _s3_filesystem(properties, rest.partition("/")[0]), "s3://", rest.rstrip("/")
+    raise UnsupportedError(f"cannot open {path}: use a local path, file:// or s3://")
+
+
+def _own_filesystem(address: StoreAddress, root: str) -> fs.FileSystem:
+    return _resolve(root, address.properties())[0]
+
+
+def _s3_filesystem(properties: Mapping[str, str], bucket: str) -> fs.FileSystem:
+    # Without a region, pyiceberg would ask Amazon about a bucket that lies on another endpoint.
+    given = dict(properties)
+    if "s3.endpoint" in given:
+        given.setdefault("client.region", "us-east-1")
+    return PyArrowFileIO(given).fs_by_scheme("s3", bucket)
+
+
+def _decoded(field: pa.Field) -> pa.Field:
+    """Return the field without dictionary encoding, which only a Dataset puts back."""
+    if pa.types.is_dictionary(field.type):
+        return field.with_type(field.type.value_type)
+    children = [_decoded(child) for child in child_fields(field.type)]
+    return field.with_type(nested_type(field.type, children)) if children else field
+
+
+def _without_list_views(field: pa.Field) -> pa.Field:
+    """Neither the kernel nor a cast makes list views, so they are read as lists."""
+    if isinstance(field.type, pa.ListViewType | pa.LargeListViewType):
+        field = field.with_type(pa.large_list(field.type.value_field))
+    children = [_without_list_views(child) for child in child_fields(field.type)]
+    if children == child_fields(field.type):
+        return field
+    return field.with_type(nested_type(field.type, children))

@@ -1,1 +1,0 @@
-"""Apache Iceberg tables, behind the API of pyiceberg."""

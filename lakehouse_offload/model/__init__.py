@@ -1,0 +1,1 @@
+"""What all parts share: columns, values, predicates, statistics and sources of rows."""

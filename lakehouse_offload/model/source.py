@@ -1,0 +1,95 @@
+"""Where table formats end: a snapshot is a list of file tasks, and nothing after knows more."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import pyarrow as pa
+from pyroaring import BitMap64
+
+from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.predicate import TRUE, Predicate
+from lakehouse_offload.model.statistics import BoundsLookup, no_bounds
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.files import StoredFile
+
+
+@dataclass(frozen=True)
+class Deletes:
+    """The rows of one file that are no longer part of the table."""
+
+    positions: BitMap64 | None = None
+    survivors: Predicate = TRUE
+    """What a row must satisfy to be live: equality deletes, negated."""
+    columns: tuple[Column, ...] = ()
+    """Columns that `survivors` tests and the schema being read lacks, under unused names."""
+
+
+@dataclass(frozen=True, eq=False)
+class FileTask:
+    """One Parquet file of a snapshot."""
+
+    location: str
+    size_bytes: int
+    """As the table records it, which may be stale: for reports and estimates only."""
+    row_count: int | None
+    """Before deletes. None unless it is known exactly."""
+    bounds: BoundsLookup = no_bounds
+    """Statistics over all rows, deleted ones too, in the types being read."""
+    constants: Mapping[Path, pa.Scalar] = field(default_factory=dict)
+    """Partition values, in their columns' types. They win over what the file holds."""
+    load_deletes: Callable[[], Deletes] | None = None
+    """Called from any thread, and only for a file that was not pruned."""
+    held: StoredFile | None = None
+    """The file itself, if it lies in memory and in no store: a table's pending rows."""
+    in_table: bool = True
+    """False for a loose file, which cannot be restriped."""
+    share: tuple[int, int] = (0, 1)
+    """Read only run i of the file's row groups, cut into n runs. Not for reductions."""
+
+
+@dataclass(frozen=True)
+class PrunedFiles:
+    """Files that a format ruled out by its own means, such as whole manifests."""
+
+    count: int
+
+
+class Source(Protocol):
+    """One immutable snapshot of a table."""
+
+    @property
+    def name(self) -> str:
+        """What a user would type to name the table on the command line."""
+
+    @property
+    def root(self) -> str:
+        """The table's location, which stays the same when it is renamed."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    @property
+    def columns(self) -> Sequence[Column]:
+        """The whole schema being read."""
+
+    def plan(self, predicate: Predicate) -> Iterable[FileTask | PrunedFiles]:
+        """Yield, in the host library's order, every file that may hold a matching row.
+
+        The scan prunes by each task's `bounds` and `constants`, so a source need not.
+        """
+
+    def open(self, location: str) -> StoredFile:
+        """Open a data file with the caller's own credentials."""
+
+
+def pinned(
+    source: Source, predicate: Predicate = TRUE, names: Collection[str] | None = None
+) -> Source:
+    """Return a source that plans alike every time, in any process.
+
+    Only a source with pending rows does not already. What it returns serves for `predicate` and
+    narrower ones, and for the top-level columns in `names` (None for all) and in `predicate`.
+    """
+    pin = getattr(source, "pinned", None)
+    return pin(predicate, names) if pin else source

@@ -1,0 +1,98 @@
+"""How columns are known in row objects: by labels, which outlast renames and promotions."""
+
+from collections.abc import Sequence
+from urllib.parse import quote
+
+import pyarrow as pa
+
+from lakehouse_offload import _native
+from lakehouse_offload.errors import UnsupportedError
+from lakehouse_offload.model.columns import FIELD_ID_KEY, Column, is_list, nested_type
+from lakehouse_offload.model.source import Source
+from lakehouse_offload.model.values import SMALL_LAYOUTS, is_bytes, storage_type
+from lakehouse_offload.rowstore.definition import Definition
+
+_MAPPING_ID_KEY = b"delta.columnMapping.id"
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+
+
+class KeyChangedError(UnsupportedError):
+    """A key column was dropped or retyped, so keys no longer hash as they did."""
+
+
+def label_of(column: Column) -> str:
+    """Return the field id or, where there is none, the stored name and the kind of type."""
+    mapping_id = (column.field.metadata or {}).get(_MAPPING_ID_KEY)
+    if mapping_id is None and column.field_id is not None:
+        return str(column.field_id)
+    stored = column.stored_names[0]
+    # A Delta column that is older than the table's mapping keeps its name, and so its label.
+    if mapping_id is not None and stored.startswith("col-"):
+        return str(mapping_id.decode())
+    return f"{quote(stored.lower())}:{family_of(column.type)}"
+
+
+def family_of(kind: pa.DataType) -> str:
+    """Types of one family may be promoted to each other. Labels store these names."""
+    kind = storage_type(kind)
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        return "number"
+    if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
+        return "instant"
+    if is_bytes(kind):
+        return "text" if kind in _TEXT_TYPES else "binary"
+    if is_list(kind):
+        return "list"
+    return str(kind).partition("<")[0].partition("[")[0]
+
+
+def key_kind(column: Column) -> str | None:
+    """None for a column that cannot be part of a key."""
+    if pa.types.is_signed_integer(column.type):
+        return "integer"
+    return "bytes" if is_bytes(column.type) else None
+
+
+def key_columns(definition: Definition, source: Source) -> list[Column]:
+    by_label = {label_of(column): column for column in source.columns}
+    for part in definition.key:
+        if part.label not in by_label or key_kind(by_label[part.label]) != part.kind:
+            raise KeyChangedError(
+                f"the key column {part.name!r} of {source.name} was dropped or changed its type; "
+                "undo that, or run `lakehouse-offload rows disable --discard`, which loses any "
+                "pending rows"
+            )
+    return [by_label[part.label] for part in definition.key]
+
+
+def row_layout(columns: Sequence[Column], as_stored: bool = False) -> _native.RowLayout:
+    """With `as_stored`, decoded rows have the names and ids by which files hold the columns."""
+    schema = pa.schema(_field(column, as_stored) for column in columns)
+    return _native.RowLayout(schema.serialize().to_pybytes())
+
+
+def _field(column: Column, as_stored: bool, label: str | None = None) -> pa.Field:
+    """Every field may be null here: whoever takes the rows checks what is required."""
+    kind = SMALL_LAYOUTS.get(column.type, column.type)
+    if isinstance(kind, pa.StructType):
+        kind = pa.struct(_field(child, as_stored) for child in column.children)
+    elif column.children:
+        fields = [_field(child, as_stored, label="") for child in column.children]
+        if is_list(kind):
+            kind = pa.list_(fields[0])
+        else:
+            kind = nested_type(kind, [fields[0].with_nullable(False), fields[1]])
+    metadata = {b"label": label_of(column) if label is None else label}
+    if column.field_id is not None:
+        metadata[FIELD_ID_KEY] = str(column.field_id)
+    name = (*column.stored_names, column.name)[0] if as_stored else column.name
+    field = pa.field(name, kind, metadata=metadata)
+    if column.default is None:
+        return field
+    alone = _native.RowLayout(pa.schema([field]).serialize().to_pybytes())
+    default = alone.encode_row(pa.record_batch({name: _repeated(column.default)}))
+    return field.with_metadata({**metadata, b"default": default.hex()})
+
+
+def _repeated(value: pa.Scalar) -> pa.Array:
+    return pa.repeat(value.value if isinstance(value, pa.ExtensionScalar) else value, 1)

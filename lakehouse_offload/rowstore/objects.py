@@ -1,0 +1,200 @@
+"""The row objects of one table: the calls of the class on them, and what their failures mean."""
+
+import errno
+import time
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TypeVar
+
+from lakehouse_offload import _native
+from lakehouse_offload.ceph.connection import CephError, Connection, connect
+from lakehouse_offload.ceph.objects import ObjectName
+from lakehouse_offload.ceph.scan_call import BusyError, call_worker
+from lakehouse_offload.errors import (
+    NotOffloadableError,
+    OffloadError,
+    UnknownOutcomeError,
+    UnreadableError,
+)
+from lakehouse_offload.rowstore.definition import Definition
+from lakehouse_offload.scan.profiling import Recorder
+from lakehouse_offload.settings import Settings
+
+NAMESPACE = "lakehouse-offload.rows"
+
+T = TypeVar("T")
+
+# The share of the client's timeout within which a write may apply; the rest allows for clocks.
+_DEADLINE_SHARE = 0.9
+_BUSY_PATIENCE_SECONDS = 0.02
+_BUSY_PAUSE_SECONDS = 0.002
+_FOUND_BYTES = _native.MAX_ROW_BYTES + 4096
+_UPGRADE = "install this release's class (`lakehouse-offload class export DIR`)"
+_REFUSALS = {
+    "Malformed": f"an OSD did not understand the request; {_UPGRADE}",
+    "WrongVersion": f"an OSD knows another version of row objects; {_UPGRADE}",
+    "Expired": "the write reached its OSD too late and was not applied; check the cluster's health "
+    "and this machine's clock",
+    "Full": "a row object is full; flush the table",
+    "TooLarge": f"the row would take more than {_native.MAX_ROW_BYTES:,} bytes",
+    "Closed": "rows are being disabled; if that was interrupted, disable them again",
+    "Damaged": "a row object is damaged",
+}
+
+
+class RefusedError(OffloadError):
+    """An object changed nothing. `refusal` names a `Refusal` of rows.fbs."""
+
+    def __init__(self, message: str, refusal: str = "") -> None:
+        super().__init__(message)
+        self.refusal = refusal
+
+
+class MissingObjectsError(UnreadableError):
+    """Usually, rows were disabled after the caller loaded the table."""
+
+
+class RowObjects:
+    """Failures are never `NotOffloadableError`: nothing can stand in for these objects."""
+
+    def __init__(self, definition: Definition, settings: Settings, table_name: str) -> None:
+        self.definition = definition
+        self._settings = settings
+        self.table_name = table_name
+
+    def name_of(self, number: int) -> ObjectName:
+        return ObjectName(self.definition.pool, NAMESPACE, f"{self.definition.generation}.{number}")
+
+    def find(self, number: int, key: bytes = b"") -> _native.FoundRow:
+        """Return an object's header, and its record for the key."""
+        request = _native.FoundRow.request(key)
+        with self._reaching() as connection:
+            reply = connection.execute(self.name_of(number), "find_row", request, _FOUND_BYTES)
+            return _native.FoundRow(reply)
+
+    def write(self, number: int, change: _native.RowWrite) -> None:
+        with self._reaching() as connection:
+            deadline = time.time() + _DEADLINE_SHARE * self._settings.timeout_seconds
+            request = change.encode(int(deadline * 1000))
+            try:
+                connection.execute(self.name_of(number), "write_rows", request, 1)
+            except CephError as error:
+                if error.errno != errno.ETIMEDOUT:
+                    raise
+                raise UnknownOutcomeError(
+                    f"outcome unknown: a write to the rows of {self.table_name} got no answer in "
+                    "time; it has either applied or never will, so read the row before repeating it"
+                ) from error
+
+    def write_all(self, change: _native.RowWrite) -> None:
+        self.each(lambda number: self.write(number, change))
+
+    def select(self, request: bytes, recorder: Recorder) -> list[_native.SelectedRows]:
+        return self.each(partial(self._select, request, recorder))
+
+    def usage(self) -> list[tuple[int, int]]:
+        """Return the size and the time of the last write of each object that exists."""
+
+        def of_one(number: int) -> tuple[int, int] | None:
+            try:
+                header = self.find(number)
+            except MissingObjectsError:
+                return None
+            except RefusedError as error:
+                if error.refusal != "Damaged":
+                    raise
+                return 0, 0
+            return header.size_bytes, header.written_seconds
+
+        return list(filter(None, self.each(of_one)))
+
+    def remove(self) -> None:
+        def remove_one(number: int) -> None:
+            with (
+                suppress(MissingObjectsError),
+                self._reaching() as connection,
+                connection.ioctx(self.definition.pool, NAMESPACE) as pool,
+            ):
+                pool.remove_object(self.name_of(number).name)
+
+        self.each(remove_one)
+
+    def each(self, work: Callable[[int], T], numbers: Collection[int] | None = None) -> list[T]:
+        """Run `work` for these objects, or for all, several at a time."""
+        numbers = range(self.definition.objects) if numbers is None else numbers
+        if len(numbers) <= 1:
+            return list(map(work, numbers))
+        with ThreadPoolExecutor(self._settings.window, "lakehouse-offload-rows") as pool:
+            return list(pool.map(work, numbers))
+
+    def _select(self, request: bytes, recorder: Recorder, number: int) -> _native.SelectedRows:
+        target = self.name_of(number)
+        with self._reaching() as connection:
+            try:
+                if self._settings.mode != "never":
+                    return self._select_there(connection, target, request, recorder)
+            except NotOffloadableError as error:
+                is_final = isinstance(error, CephError) and error.errno == errno.ETIMEDOUT
+                if is_final or self._settings.mode == "always":
+                    raise
+            with connection.ioctx(target.pool, target.namespace) as objects:
+                stored = objects.read(target.name, _native.MAX_ROW_OBJECT_BYTES)
+            recorder.add(row_objects_local=1, bytes_received=len(stored))
+            return _native.SelectedRows.from_object(request, stored)
+
+    def _select_there(
+        self, connection: Connection, target: ObjectName, request: bytes, recorder: Recorder
+    ) -> _native.SelectedRows:
+        insisting = self._settings.mode == "always"
+        patience = self._settings.timeout_seconds if insisting else _BUSY_PATIENCE_SECONDS
+        give_up_at = time.monotonic() + patience
+        while True:
+            try:
+                reply, data = call_worker(connection, target, request)
+                break
+            except BusyError:
+                if time.monotonic() > give_up_at:
+                    raise
+                time.sleep(_BUSY_PAUSE_SECONDS)
+        recorder.add(
+            row_objects_offloaded=1,
+            bytes_received=len(data),
+            storage_cpu_seconds=reply.cpu_micros / 1e6,
+        )
+        return _native.SelectedRows(data[reply.payload_offset :])
+
+    @contextmanager
+    def _reaching(self) -> Iterator[Connection]:
+        subject = f"the row objects of {self.table_name}"
+        connection = None
+        try:
+            connection = connect(self._settings)
+            yield self._verified(connection, subject)
+        except NotOffloadableError as error:
+            number = error.errno if isinstance(error, CephError) else 0
+            if refusal := _native.row_refusal(number):
+                message = f"{self.table_name}: {_REFUSALS.get(refusal, refusal)}"
+                raise RefusedError(message, refusal) from None
+            if number == errno.ENOENT and connection:
+                raise MissingObjectsError(
+                    f"{subject} are missing from the pool {self.definition.pool!r}; "
+                    "`lakehouse-offload rows disable --discard` goes on without them"
+                ) from error
+            raise UnreadableError(f"cannot reach {subject} in Ceph: {error}") from error
+        except _native.NativeError as error:
+            raise UnreadableError(f"cannot read {subject}: {error}") from error
+
+    def _verified(self, connection: Connection, subject: str) -> Connection:
+        fsid, pool = self.definition.fsid, self.definition.pool
+        if connection.fsid != fsid:
+            raise UnreadableError(
+                f"{subject} are in the Ceph cluster {fsid}, not in {connection.fsid}; "
+                "check offload.ceph.conf"
+            )
+        if self._settings.pool not in (None, pool):
+            raise UnreadableError(
+                f"{subject} are in the pool {pool!r}, but offload.pool is {self._settings.pool!r}"
+            )
+        return connection

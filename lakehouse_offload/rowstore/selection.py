@@ -1,0 +1,86 @@
+"""One reading of a table's row objects: every pending key, and the pending rows that match."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lakehouse_offload import _native
+from lakehouse_offload.errors import UnreadableError
+from lakehouse_offload.model.columns import Column, Path, find_column
+from lakehouse_offload.model.predicate import TRUE, In, KeyIn, Predicate, all_of, paths_of
+from lakehouse_offload.model.values import storage_type, to_values
+from lakehouse_offload.rowstore.fields import row_layout
+from lakehouse_offload.rowstore.objects import RowObjects
+from lakehouse_offload.scan.plan.filters import kernel_filter
+from lakehouse_offload.scan.profiling import Recorder
+
+_ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
+
+
+class Selection:
+    """Each object gives its keys and its rows in one call, so the two always agree."""
+
+    def __init__(
+        self,
+        objects: RowObjects,
+        flushed: int,
+        columns: Sequence[Column] = (),
+        predicate: Predicate = TRUE,
+        as_stored: bool = False,
+    ) -> None:
+        """`columns` are whole top-level ones, and include those that `predicate` tests."""
+        paths = paths_of(predicate)
+        types = {path: storage_type(find_column(columns, path).type) for path in paths}
+        request = row_layout(columns, as_stored).selection(
+            flushed,
+            [_positions(columns, path) for path in paths],
+            kernel_filter(predicate, {path: at for at, path in enumerate(paths)}, types),
+        )
+        self._parts = objects.select(request, Recorder())
+        self.trimmed = max(part.trimmed for part in self._parts)
+        """If this is above `flushed`, records are gone that the caller's snapshot lacks."""
+        self.key_count = sum(part.key_count for part in self._parts)
+        self.object_bytes = [part.size_bytes for part in self._parts]
+
+    def rows(self) -> pa.Table | None:
+        streams = [part.rows for part in self._parts if part.rows]
+        tables = [pa.ipc.open_stream(rows, options=_ONE_THREAD).read_all() for rows in streams]
+        return pa.concat_tables(tables) if tables else None
+
+    def has_pending_key(self, key: Sequence[Column]) -> Predicate:
+        """Return the test of a committed row that a pending record replaces."""
+        with decoding_rows():
+            encoded = b"".join(part.keys for part in self._parts)
+            keys = pa.table(pa.record_batch(row_layout(key).decode_keys(encoded)))
+        # Statistics understand only the test of one column. It also spares most rows the other.
+        first = pc.unique(plain_values(keys.column(0).chunk(0))).sort()
+        on_first = In((key[0].name,), tuple(to_values(first)))  # type: ignore[arg-type]
+        if len(key) == 1:
+            return on_first
+        keys = keys.cast(pa.schema((column.name, column.type) for column in key))
+        return all_of([on_first, KeyIn(tuple((column.name,) for column in key), keys)])
+
+
+def plain_values(array: pa.Array) -> pa.Array:
+    """Return a key column in a type that Arrow can sort and hash."""
+    return array.cast(storage_type(array.type))
+
+
+@contextmanager
+def decoding_rows() -> Iterator[None]:
+    try:
+        yield
+    except _native.NativeError as error:
+        raise UnreadableError(
+            f"cannot read pending rows: {error}; if the schema has changed, load the table again"
+        ) from error
+
+
+def _positions(columns: Sequence[Column], path: Path) -> list[int]:
+    positions = []
+    for name in path:
+        positions.append([column.name for column in columns].index(name))
+        columns = columns[positions[-1]].children
+    return positions

@@ -1,0 +1,1 @@
+"""From a snapshot's files to the row groups that must be read."""

@@ -1,0 +1,67 @@
+"""Finds objects that hold proven bytes of a file: its own, or those of a copy."""
+
+from dataclasses import dataclass
+
+from lakehouse_offload.errors import NotOffloadableError, NotOnCephError
+from lakehouse_offload.placement.copies import CopyStore, copy_key
+from lakehouse_offload.placement.extent import RESTRIPE_REMEDY, Extent, Placement
+from lakehouse_offload.placement.locator import placement_of
+from lakehouse_offload.scan.plan.footer import ParquetFile, RowGroup, open_parquet_file
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.files import StoredFile
+
+
+@dataclass(frozen=True)
+class Route:
+    """The Parquet layout that OSDs would scan, and where it lies or why it cannot be reached."""
+
+    parquet: ParquetFile
+    placement: Placement | NotOffloadableError
+    is_copy: bool = False
+
+    def locate(self, group: RowGroup) -> Extent:
+        if isinstance(self.placement, NotOffloadableError):
+            raise type(self.placement)(self.placement.reason, self.placement.remedy)
+        return self.placement.locate(group.start, group.end)
+
+    def is_whole(self) -> bool:
+        """Tell whether every row group can be offloaded."""
+        try:
+            for group in self.parquet.row_groups:
+                self.locate(group)
+        except NotOffloadableError:
+            return False
+        return True
+
+
+def route_of(file: StoredFile, settings: Settings, reads_nanoseconds: bool = False) -> Route:
+    """Return the file's own objects if they will all serve, else its copy if it has one."""
+    own = route_in_place(file, settings)
+    if settings.pool is None or own.is_whole() or not (key := copy_key(file)):
+        return own
+    try:
+        copies = CopyStore(settings)
+        copy = copies.find(key)
+    except NotOffloadableError as error:
+        return Route(own.parquet, error) if isinstance(own.placement, NotOnCephError) else own
+    if copy is None or (copy.truncates_nanoseconds and reads_nanoseconds):
+        return own
+    parquet = ParquetFile(file.location, copy.footer, copy.checksums)
+    # Results take their layout from the file's writer, whichever side reads it.
+    parquet.written_schema = own.parquet.written_schema
+    parquet.schema_key += own.parquet.schema_key
+    return Route(parquet, copies.placement(key, copy), is_copy=True)
+
+
+def route_in_place(file: StoredFile, settings: Settings) -> Route:
+    parquet = open_parquet_file(file)
+    try:
+        placement = placement_of(file, settings)
+    except NotOffloadableError as error:
+        return Route(parquet, error.with_traceback(None))
+    if parquet.native.object_size is None:
+        unaligned = NotOffloadableError(
+            "the file is not aligned to Ceph's objects", RESTRIPE_REMEDY
+        )
+        return Route(parquet, unaligned)
+    return Route(parquet, placement)

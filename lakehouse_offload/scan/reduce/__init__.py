@@ -1,0 +1,1 @@
+"""Aggregates and top rows, which make an answer smaller than its rows."""

@@ -1,0 +1,1 @@
+"""Runs row groups, in the OSDs or in the client."""
