@@ -12,11 +12,11 @@ import pyarrow as pa
 from lakehouse_offload.errors import ConflictError, OffloadError
 from lakehouse_offload.maintenance.plan import Job, Plan
 from lakehouse_offload.scan.run.executor import Scan
+from lakehouse_offload.writing.change import Change, NewFile, StaleFilesError
 from lakehouse_offload.writing.conform import conformed
 from lakehouse_offload.writing.rereading import SomeFiles
 from lakehouse_offload.writing.runs import Run
 from lakehouse_offload.writing.sort import sorted_batches
-from lakehouse_offload.writing.table import Change, NewFile, StaleFilesError
 
 _COMMIT_SECONDS = 300
 

@@ -20,9 +20,10 @@ from lakehouse_offload.rowstore.source import require_flushed
 from lakehouse_offload.scan.plan.planning import live_files
 from lakehouse_offload.scan.profiling import Recorder
 from lakehouse_offload.scan.run.executor import Scan
+from lakehouse_offload.writing.change import Change, NewFile, Operation, commit_attempts
 from lakehouse_offload.writing.rereading import SomeFiles
 from lakehouse_offload.writing.runs import Run
-from lakehouse_offload.writing.table import Change, NewFile, TableWriter, commit_attempts
+from lakehouse_offload.writing.table import TableWriter
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,9 @@ def _commit(
             raise
         marker = (definition.marker, epoch)
         try:
-            run.commit(writer, Change(touched, added, run.new_stem(), True, marker))
+            run.commit(
+                writer, Change(touched, added, run.new_stem(), Operation.FLUSH, is_pending, marker)
+            )
         except ConflictError:
             writer.discard(added)
             raise

@@ -20,7 +20,8 @@ from typing import Any
 import psutil
 
 from lakehouse_offload.errors import ConflictError, OffloadError, UnreadableError, UnsupportedError
-from lakehouse_offload.writing.table import Change, TableWriter
+from lakehouse_offload.writing.change import Change
+from lakehouse_offload.writing.table import TableWriter
 
 _FORMAT_VERSION = 1
 _FOLDER = "_offload_runs"

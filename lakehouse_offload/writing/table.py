@@ -1,59 +1,27 @@
 """The little that rewrites need of a table format: where rows belong, and how to commit files."""
 
 import itertools
-import random
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pyarrow as pa
 
-from lakehouse_offload.errors import ConflictError, OffloadError
+from lakehouse_offload.errors import OffloadError
 from lakehouse_offload.model.source import FileTask, Source
 from lakehouse_offload.settings import Settings
+from lakehouse_offload.writing.change import Change, NewFile
 from lakehouse_offload.writing.conform import conformed
-from lakehouse_offload.writing.files import FileLayout, WrittenFile, write_files
+from lakehouse_offload.writing.files import FileLayout, write_files
 from lakehouse_offload.writing.outputs import OutputStore
 from lakehouse_offload.writing.partitions import Partition, by_partition
 
-_COMMIT_ATTEMPTS = 12
 _MAX_NAME_BYTES = 255
 _MAX_KEY_BYTES = 1024
 _SMALL_PARTITION_BYTES = 16 << 20
 _SMALL_PARTITIONS_AT_ONCE = 4
-
-
-@dataclass(frozen=True)
-class NewFile:
-    file: WrittenFile
-    partition: Partition
-
-
-@dataclass(frozen=True)
-class Change:
-    """One commit."""
-
-    removed: Sequence[FileTask]
-    """Tasks of the writer's own `source`."""
-    added: Sequence[NewFile]
-    stem: str
-    """Unique to this commit. It starts the name of any metadata file written for it."""
-    changes_rows: bool = False
-    """If not, the added files hold just the live rows of the removed ones, and the commit may
-    follow other writers' commits that left those alone. If so, it may follow none at all."""
-    marker: tuple[str, int] | None = None
-    """A counter that the same commit sets: an Iceberg table property, or a Delta `txn`."""
-
-
-class StaleFilesError(ConflictError):
-    """Files that a change removes are gone, or have lost rows since they were read."""
-
-    def __init__(self, locations: Iterable[str]) -> None:
-        self.locations = frozenset(locations)
-        super().__init__(f"another writer changed {min(self.locations)} while it was rewritten")
 
 
 class TableWriter(ABC):
@@ -185,15 +153,6 @@ class TableWriter(ABC):
                 self.store.delete(location)
         except OffloadError:  # The failure that led here is the one to report.
             self.failed_to_delete = True
-
-
-def commit_attempts(table_name: str) -> Iterator[None]:
-    """Yield for each attempt, waiting longer each time, then raise `ConflictError`."""
-    for attempt in range(_COMMIT_ATTEMPTS):
-        if attempt:
-            time.sleep(random.uniform(0, min(2.0, 0.02 * 2**attempt)))
-        yield
-    raise ConflictError(f"other writers were first at each attempt to commit to {table_name}")
 
 
 def for_rewriting(settings: Settings) -> Settings:

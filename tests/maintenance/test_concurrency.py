@@ -13,7 +13,7 @@ from pyiceberg.exceptions import CommitFailedException, ValidationException
 import lakehouse_offload as lo
 from lakehouse_offload.errors import ConflictError, UnknownOutcomeError
 from lakehouse_offload.maintenance.formats import latest_writer, selected_tasks
-from lakehouse_offload.writing.table import Change
+from lakehouse_offload.writing.change import Change, Operation
 from tests.lakes import IcebergLake, is_aligned, numbered
 
 
@@ -208,7 +208,7 @@ def test_a_change_of_rows_commits_with_its_marker_and_only_on_its_own_snapshot(l
     def change(writer, rows, stem, epoch):
         added = writer.write(rows.to_batches(), stem)
         removed = selected_tasks(writer, "part = 'p0'")
-        return Change(removed, added, stem, changes_rows=True, marker=("offload.test", epoch))
+        return Change(removed, added, stem, Operation.FLUSH, marker=("offload.test", epoch))
 
     table = lake.create(numbered(0, 6), ["part"])
     first, second = latest_writer(table), latest_writer(table)
@@ -219,5 +219,5 @@ def test_a_change_of_rows_commits_with_its_marker_and_only_on_its_own_snapshot(l
     assert lake.ids() == [1, 2, 4, 5, 6, 7, 8]
     third = latest_writer(table)
     assert third.marker("offload.test") == 1
-    third.commit(Change([], [], "third", changes_rows=True, marker=("offload.test", 3)))
+    third.commit(Change([], [], "third", Operation.FLUSH, marker=("offload.test", 3)))
     assert latest_writer(table).marker("offload.test") == 3

@@ -15,9 +15,9 @@ from deltalake.transaction import AddAction
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.model.predicate import Value
+from lakehouse_offload.writing.change import NewFile
 from lakehouse_offload.writing.files import WrittenFile, number_setting
 from lakehouse_offload.writing.statistics import LeafStatistics, text_above
-from lakehouse_offload.writing.table import NewFile
 
 _INDEXED_COLUMNS = 32
 _BOUND_CHARACTERS = 32

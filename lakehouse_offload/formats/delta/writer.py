@@ -31,16 +31,11 @@ from lakehouse_offload.formats.delta.source import DeltaFileTask, DeltaSource, r
 from lakehouse_offload.model.columns import Column, find_column
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.settings import Settings
+from lakehouse_offload.writing.change import Change, StaleFilesError, commit_attempts
 from lakehouse_offload.writing.files import FileLayout, codec_named, size_setting
 from lakehouse_offload.writing.outputs import OutputStore, store_for_delta
 from lakehouse_offload.writing.partitions import Partition
-from lakehouse_offload.writing.table import (
-    Change,
-    StaleFilesError,
-    TableWriter,
-    commit_attempts,
-    for_rewriting,
-)
+from lakehouse_offload.writing.table import TableWriter, for_rewriting
 
 # Moving rows between files upsets none of these, and deltalake can commit under each.
 _REWRITABLE_FEATURES = {

@@ -25,7 +25,7 @@ from lakehouse_offload.formats.iceberg.read.tasks import IcebergFileTask
 from lakehouse_offload.formats.iceberg.write.metrics import data_file_of
 from lakehouse_offload.formats.iceberg.write.snapshots import SnapshotFiles, entries_of
 from lakehouse_offload.model.source import FileTask
-from lakehouse_offload.writing.table import Change, StaleFilesError, commit_attempts
+from lakehouse_offload.writing.change import Change, StaleFilesError, commit_attempts
 
 
 def table_at(table: Table, metadata: TableMetadata) -> Table:

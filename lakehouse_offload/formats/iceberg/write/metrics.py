@@ -16,8 +16,8 @@ from pyiceberg.utils.truncate import truncate_upper_bound_binary_string
 
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.model.predicate import Value
+from lakehouse_offload.writing.change import NewFile
 from lakehouse_offload.writing.statistics import LeafStatistics, text_above
-from lakehouse_offload.writing.table import NewFile
 
 
 def data_file_of(new: NewFile, metadata: TableMetadata) -> DataFile:

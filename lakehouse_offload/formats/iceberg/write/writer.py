@@ -22,12 +22,13 @@ from lakehouse_offload.model.columns import Column, Path
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.model.values import to_values
 from lakehouse_offload.settings import Settings
+from lakehouse_offload.writing.change import Change
 from lakehouse_offload.writing.files import FileLayout, codec_named, number_setting
 from lakehouse_offload.writing.outputs import OutputStore, store_for_iceberg
 from lakehouse_offload.writing.partitions import Partition
 from lakehouse_offload.writing.sort import values_at
 from lakehouse_offload.writing.statistics import leaves_of
-from lakehouse_offload.writing.table import Change, TableWriter, for_rewriting
+from lakehouse_offload.writing.table import TableWriter, for_rewriting
 
 
 class IcebergWriter(TableWriter):
