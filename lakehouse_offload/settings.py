@@ -18,6 +18,8 @@ _ATTRIBUTES = {
     "offload.ceph.conf": "ceph_conf",
     "offload.ceph.user": "ceph_user",
     "offload.ceph.keyring": "ceph_keyring",
+    "offload.rgw.meta-pools": "rgw_meta_pools",
+    "offload.rgw.data-pools": "rgw_data_pools",
 }
 _NUMBER_LIMITS = {"offload.window": 256, "offload.timeout": 3600}
 _CEPHX_KEY = re.compile(r"AQ[A-Za-z0-9+/]{36}==")
@@ -34,6 +36,8 @@ class Settings:
     ceph_conf: str | None = None
     ceph_user: str | None = None
     ceph_keyring: str | None = None
+    rgw_meta_pools: str | None = None
+    rgw_data_pools: str | None = None
 
     def updated(self, properties: Mapping[str, Any] | None) -> "Settings":
         """Return these settings with `offload.*` properties applied; other keys are not ours.

@@ -1,16 +1,20 @@
 """Checks each link from this Python to the workers, and stops at one that the rest depend on."""
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 
 from lakehouse_offload.ceph.binding import import_rados
-from lakehouse_offload.ceph.connection import CephError, connect
+from lakehouse_offload.ceph.connection import CephError, Connection, connect
 from lakehouse_offload.doctor.findings import Finding
 from lakehouse_offload.doctor.osds import OsdSurvey
-from lakehouse_offload.doctor.pools import pool_findings, scopes_of
+from lakehouse_offload.doctor.pools import pool_findings, pools_of, scopes_of
+from lakehouse_offload.doctor.probes import operation_code, unused_name
 from lakehouse_offload.errors import NotOffloadableError
 from lakehouse_offload.settings import Settings
 
+_MONITOR_CAP = "mon 'profile simple-rados-client'"
+_ZONE_POOL = ".rgw.root"
 _CONNECTING_SUBJECTS = {
     errno.ETIMEDOUT: "monitors",
     errno.EACCES: "credentials",
@@ -41,14 +45,41 @@ def examine(settings: Settings, data_pools: Sequence[str] = ()) -> Iterator[Find
     try:
         osd_map = connection.command("osd dump")
         yield Finding("ok", "monitors", f"cluster {connection.fsid}")
+        if user != "client.admin":
+            yield from _wide_caps(connection, pools_of(osd_map))
         scopes = scopes_of(osd_map, settings.pool, data_pools)
         survey = OsdSurvey(connection, osd_map, scopes)
         yield from survey.findings()
         yield from pool_findings(connection, osd_map, scopes, survey.loaded_at)
     except CephError as error:
         is_denied = error.errno in (errno.EACCES, errno.EPERM)
-        fix = f"give {user} the cap `mon 'allow r'`" if is_denied else "see `ceph -s`"
+        fix = f"give {user} the cap `{_MONITOR_CAP}`" if is_denied else "see `ceph -s`"
         yield Finding("failed", "monitors", error.reason, fix)
     if settings.pool is None:
         fix = "for copies and row objects, set it to a replicated pool"
         yield Finding("warning", "configuration", "offload.pool is not set", fix)
+
+
+def _wide_caps(connection: Connection, pools: Collection[str]) -> Iterator[Finding]:
+    """A user may not look up its own caps, so ask for harmless things that only wide ones allow."""
+    user = connection.user
+    with suppress(CephError):
+        connection.command("mgr versions")
+        yield Finding(
+            "warning",
+            "monitor caps",
+            f"{user} has `mon 'allow r'` or more, with which it can read cephadm's SSH key on "
+            "Ceph before 19.2.6 and 20.2.4",
+            f"narrow it to `{_MONITOR_CAP}`, and upgrade Ceph",
+        )
+    target = unused_name(_ZONE_POOL, "")
+    if (
+        _ZONE_POOL in pools
+        and operation_code(connection, target, lambda io: io.stat(target.name)) == errno.ENOENT
+    ):
+        yield Finding(
+            "warning",
+            f"caps in {_ZONE_POOL}",
+            f"{user} can read the gateway's zone records, which hold the multisite system key",
+            f"remove `allow r pool={_ZONE_POOL}` and any OSD cap that names no pool",
+        )

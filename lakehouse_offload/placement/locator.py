@@ -1,6 +1,6 @@
 """Chooses the placement that fits where a file is stored."""
 
-from lakehouse_offload.ceph.connection import connect, is_configured
+from lakehouse_offload.ceph.connection import is_configured
 from lakehouse_offload.errors import NotOnCephError
 from lakehouse_offload.placement.cephfs import cephfs_placement
 from lakehouse_offload.placement.extent import Placement
@@ -18,4 +18,4 @@ def placement_of(file: StoredFile, settings: Settings) -> Placement:
         raise NotOnCephError("the file is not on Ceph")
     if not is_configured(settings):
         raise NotOnCephError("no Ceph cluster is configured", "set offload.ceph.conf")
-    return rgw_placement(file, connect(settings))
+    return rgw_placement(file, settings)

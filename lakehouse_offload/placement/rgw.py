@@ -1,18 +1,22 @@
 """Where Ceph's S3 gateway keeps the bytes of an S3 object, read from its records in RADOS."""
 
+import errno
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from cachetools import TLRUCache, TTLCache
 
-from lakehouse_offload.ceph.connection import Connection
+from lakehouse_offload.ceph.connection import CephError, Connection, connect
 from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.errors import NotOffloadableError, NotOnCephError
 from lakehouse_offload.locks import fork_safe_lock
 from lakehouse_offload.placement.extent import COPY_REMEDY, Placement, erasure_coded
-from lakehouse_offload.placement.rgw_buckets import PlacedBucket, find_buckets, unless_missing
+from lakehouse_offload.placement.rgw_buckets import BucketInstance, find_buckets
 from lakehouse_offload.placement.rgw_encoding import Decoder, Pool, malformed, read_object
 from lakehouse_offload.placement.rgw_manifest import ManifestPlacement, decode_manifest, rados_name
+from lakehouse_offload.placement.rgw_pools import PoolSearch
+from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 from lakehouse_offload.storage.s3_access import split_s3
 
@@ -24,10 +28,12 @@ _lock = fork_safe_lock()
 _placements: TTLCache[tuple[str, str, str], ManifestPlacement] = TTLCache(
     maxsize=50_000, ttl=60, getsizeof=lambda placement: 1 + len(placement.manifest.rules)
 )
-_buckets: TTLCache[tuple[str, str], PlacedBucket] = TTLCache(maxsize=1_000, ttl=600)
+# With each bucket, the pool of its heads.
+_buckets: TTLCache[tuple[str, str], tuple[BucketInstance, Pool]]
+_buckets = TTLCache(maxsize=1_000, ttl=600)
 # A search that found nothing is not repeated for many times as long as it took: a table that lies
 # elsewhere must not keep the cluster listing its buckets.
-_failed_searches: TLRUCache[tuple[str, str], float] = TLRUCache(
+_failed_searches: TLRUCache[tuple[Settings, str], float] = TLRUCache(
     maxsize=1_000, ttu=lambda _key, seconds, now: now + _SEARCH_PAUSE_FACTOR * seconds
 )
 
@@ -44,7 +50,7 @@ class Striping:
 class _Head:
     """The RADOS object that carries an S3 object's attributes, and perhaps its first bytes."""
 
-    bucket: PlacedBucket
+    bucket: BucketInstance
     name: ObjectName
     attributes: dict[str, bytes]
 
@@ -53,21 +59,24 @@ class _Head:
         return self.attributes.get("user.rgw.etag", b"").rstrip(b"\0").decode(errors="replace")
 
 
-def rgw_placement(file: StoredFile, connection: Connection) -> Placement:
+def rgw_placement(file: StoredFile, settings: Settings) -> Placement:
     """Return the placement of the very object that the caller's own S3 credentials opened."""
     if file.version is None:
         raise NotOffloadableError(
             "the table's FileIO does not tell an object's ETag", "use pyiceberg's PyArrowFileIO"
         )
+    connection = connect(settings)
     key = (connection.fsid, file.location, file.version)
     with _lock:
         placement = _placements.get(key)
     if placement is None:
-        head = _find_head(connection, file.location, file.version)
+        head = _find_head(settings, file.location, file.version)
         _check_stored_as_is(head)
         placement = _placement(head)
         if placement.manifest.size != file.size:
             raise malformed()
+        if not head.bucket.keeps_tail_beside_head(placement.manifest.tail_placement_rule):
+            placement = _with_tail_found(placement, PoolSearch(connection, settings))
         if placement.manifest.head_bytes:
             _check_replicated(connection, head.name.pool)
         if placement.manifest.head_bytes < file.size:
@@ -78,9 +87,9 @@ def rgw_placement(file: StoredFile, connection: Connection) -> Placement:
     return placement
 
 
-def rgw_striping(location: str, etag: str, connection: Connection) -> Striping:
+def rgw_striping(location: str, etag: str, settings: Settings) -> Striping:
     """Return the striping of the gateway that wrote the object at `location`."""
-    manifest = _placement(_find_head(connection, location, etag)).manifest
+    manifest = _placement(_find_head(settings, location, etag)).manifest
     if not manifest.rules or not 1 << 16 <= manifest.rules[0].stripe_bytes <= 1 << 27:
         raise malformed()
     stripe_bytes = manifest.rules[0].stripe_bytes
@@ -89,25 +98,34 @@ def rgw_striping(location: str, etag: str, connection: Connection) -> Striping:
     return Striping(stripe_bytes, stripe_bytes == _DEFAULT_STRIPE_BYTES)
 
 
-def _find_head(connection: Connection, location: str, etag: str) -> _Head:
+def _find_head(settings: Settings, location: str, etag: str) -> _Head:
+    connection = connect(settings)
     bucket_name, key = split_s3(location)
     cache_key, etag = (connection.fsid, bucket_name), etag.strip('"')
     with _lock:
-        known, may_search = _buckets.get(cache_key), cache_key not in _failed_searches
-    other = _read_head(connection, known, key) if known else None
+        known, may_search = _buckets.get(cache_key), (settings, bucket_name) not in _failed_searches
+    try:
+        other = _read_head(connection, key, *known) if known else None
+    except CephError as error:
+        if error.errno not in (errno.ENOENT, errno.EPERM, errno.EACCES):
+            raise
+        other = None
     if other and other.etag == etag:
         return other
     if may_search:
-        started = time.monotonic()
-        for bucket in find_buckets(connection, bucket_name):
-            head = _read_head(connection, bucket, key)
-            if head and head.etag == etag:
-                with _lock:
-                    _buckets[cache_key] = bucket
-                return head
-            other = other or head
+        started, search = time.monotonic(), PoolSearch(connection, settings)
+        for bucket in find_buckets(search, bucket_name):
+            read = partial(_read_head, connection, key, bucket)
+            for head in search.in_data_pools(read):
+                if head.etag == etag:
+                    with _lock:
+                        _buckets[cache_key] = bucket, Pool(head.name.pool, head.name.namespace)
+                    return head
+                other = other or head
+        if not other:
+            search.raise_if_denied()
         with _lock:
-            _failed_searches[cache_key] = time.monotonic() - started
+            _failed_searches[settings, bucket_name] = time.monotonic() - started
     if other:
         raise NotOffloadableError(
             "the cluster holds another version of the object than S3 gave",
@@ -116,9 +134,11 @@ def _find_head(connection: Connection, location: str, etag: str) -> _Head:
     raise NotOnCephError("the S3 object is not in this Ceph cluster")
 
 
-def _read_head(connection: Connection, bucket: PlacedBucket, key: str) -> _Head | None:
+def _read_head(
+    connection: Connection, key: str, bucket: BucketInstance, pool: Pool
+) -> _Head | None:
     """Read the head of a key's current version."""
-    pool, marker = bucket.head_pool(), bucket.bucket.marker
+    marker = bucket.bucket.marker
     name = rados_name(pool, marker, key)
     attributes = _read_attributes(connection, name)
     if pointer := attributes.get("user.rgw.olh.info"):
@@ -132,23 +152,40 @@ def _read_head(connection: Connection, bucket: PlacedBucket, key: str) -> _Head 
 
 
 def _read_attributes(connection: Connection, name: ObjectName) -> dict[str, bytes]:
-    with (
-        unless_missing(Pool(name.pool, name.namespace)),
-        connection.ioctx(name.pool, name.namespace, name.locator) as ioctx,
-    ):
+    with connection.ioctx(name.pool, name.namespace, name.locator) as ioctx:
         try:
             return {key: value or b"" for key, value in ioctx.get_xattrs(name.name)}
         except UnicodeDecodeError:  # in the name of a piece of user metadata
             raise malformed() from None
-    return {}
 
 
 def _placement(head: _Head) -> ManifestPlacement:
     if "user.rgw.manifest" not in head.attributes:
         raise NotOffloadableError("the object has no manifest", COPY_REMEDY)
     manifest = decode_manifest(head.attributes["user.rgw.manifest"])
-    pool = manifest.tail_bucket.fixed_pool or head.bucket.pool(manifest.tail_placement_rule)
+    pool = manifest.tail_bucket.fixed_pool or Pool(head.name.pool, head.name.namespace)
     return ManifestPlacement(manifest, head.name, pool)
+
+
+def _with_tail_found(placement: ManifestPlacement, search: PoolSearch) -> ManifestPlacement:
+    """Look for the first piece of a tail that has a storage class of its own."""
+    start = placement.manifest.head_bytes
+    if start >= placement.manifest.size or placement.manifest.tail_bucket.fixed_pool:
+        return placement
+
+    def if_tail_is_in(pool: Pool) -> ManifestPlacement:
+        guess = replace(placement, tail_pool=pool)
+        with search.connection.ioctx(pool.name, pool.namespace) as ioctx:
+            ioctx.stat(guess.locate(start, start + 1).object.name)
+        return guess
+
+    if found := next(search.in_data_pools(if_tail_is_in), None):
+        return found
+    search.raise_if_denied()
+    raise NotOffloadableError(
+        "the pool of the object's storage class was not found",
+        "name it in offload.rgw.data-pools, as POOL:NAMESPACE",
+    )
 
 
 def _check_stored_as_is(head: _Head) -> None:

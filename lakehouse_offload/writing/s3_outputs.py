@@ -13,7 +13,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.handlers import validate_bucket_name
 
-from lakehouse_offload.ceph.connection import connect, is_configured
+from lakehouse_offload.ceph.connection import is_configured
 from lakehouse_offload.errors import InvalidInputError, NotOffloadableError
 from lakehouse_offload.placement.rgw import Striping, rgw_striping
 from lakehouse_offload.settings import Settings
@@ -93,7 +93,6 @@ class S3Store(OutputStore):
         if self._settings is None or not is_configured(self._settings):
             return Striping()
         with suppress(NotOffloadableError, BotoCoreError, ClientError):
-            connection = connect(self._settings)
             folders = key.split("/")
             for depth in reversed(range(len(folders))):
                 prefix = "".join(f"{folder}/" for folder in folders[:depth])
@@ -101,7 +100,7 @@ class S3Store(OutputStore):
                 if items := [item for item in page.get("Contents", ()) if item["Size"]]:
                     newest = max(items, key=lambda item: item["LastModified"])
                     location = f"s3://{bucket}/{newest['Key']}"
-                    return rgw_striping(location, newest["ETag"], connection)
+                    return rgw_striping(location, newest["ETag"], self._settings)
         return Striping()
 
 

@@ -24,6 +24,9 @@ def user(cluster, tmp_path_factory):
     """Return a role's properties."""
     folder, suffix = tmp_path_factory.mktemp("keys"), uuid.uuid4().hex[:8]
     script = shell_block(MANUAL, "client.maintainer") + shell_block(MANUAL, "client.sales")
+    script += shell_block(MANUAL.with_name("s3.md"), "client.analyst").replace(
+        "client.analyst", "client.analyst -o analyst.keyring"
+    )
     script += "ceph auth get-or-create client.usual -o usual.keyring mon 'allow r' osd 'allow rwx'"
     script = "setfattr() { :; }\n" + script.replace("client.", f"client.{suffix}")
     run_shell(script, cluster, folder, **POOLS)
@@ -137,3 +140,17 @@ def test_the_doctor_tells_a_missing_cap_from_the_load_list(user):
     found = findings["caps for tables in cephfs.data"]
     assert found.outcome == "failed"
     assert "`allow class lakehouse_offload scan pool=cephfs.data`" in found.fix
+
+
+def test_the_doctor_warns_about_wide_caps(user):
+    findings = findings_for(user("usual"), "cephfs.data")
+    assert "profile simple-rados-client" in findings["monitor caps"].fix
+    assert findings["caps in .rgw.root"].outcome == "warning"
+
+
+def test_a_table_behind_the_gateway_without_its_zone_record(cluster, gateway, user, tmp_path):
+    lake = IcebergLake(tmp_path, f"s3://{gateway.new_bucket()}/t", cluster)
+    analyst = {**user("analyst"), "offload.pool": ""}
+    lo.restripe(lo.offload(lake.create(numbered(0, 100)), analyst))
+    assert offloaded_ids(lake, analyst) == [0, 1, 2]
+    assert not {"monitor caps", "caps in .rgw.root"} & set(findings_for(analyst))

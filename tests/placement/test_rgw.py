@@ -15,14 +15,19 @@ DATA = random.Random(1).randbytes(17 * MIB)
 SMALL = DATA[: 4 * MIB + 100]
 
 
-def connection_to(gateway, **properties):
-    return connect(Settings().updated(gateway.properties | properties))
+def settings_of(gateway, **properties):
+    named = {"offload.rgw.data-pools": "cold:inner"} if "cold" in pools_of(gateway) else {}
+    return Settings().updated(gateway.properties | named | properties)
+
+
+def pools_of(gateway):
+    return connect(Settings().updated(gateway.properties)).client.list_pools()
 
 
 def extents_of(gateway, location):
     """Return the extents of an object, after checking that RADOS holds its bytes there."""
-    connection, file = connection_to(gateway), gateway.open(location)
-    placement = rgw_placement(file, connection)
+    connection, file = connect(settings_of(gateway)), gateway.open(location)
+    placement = rgw_placement(file, settings_of(gateway))
     extents, offset = [], 0
     while offset < file.size:
         extent = placement.locate(offset, offset + 1)
@@ -57,7 +62,7 @@ def test_uploads_agree_with_radosgw_admin(gateway, s3_prefix, size, parts, mebib
 
     bucket, key = split_s3(location)
     theirs = gateway.admin("object", "stat", "--bucket", bucket, "--object", key)["manifest"]
-    ours = rgw_placement(gateway.open(location), connection_to(gateway)).manifest
+    ours = rgw_placement(gateway.open(location), settings_of(gateway)).manifest
     assert (ours.size, ours.head_bytes, ours.max_head_bytes, ours.tail_bucket.marker) == (
         theirs["obj_size"],
         theirs["head_size"],
@@ -145,7 +150,7 @@ def test_tenants_with_buckets_of_one_name(gateway):
     assert len(heads) == 3
     file = first.open(f"s3://{name}/file")
     file.location = f"s3://{tenant}:{name}/file"  # pyarrow cannot open such a name, but s3fs can
-    assert rgw_placement(file, connection_to(gateway)).locate(0, 1).object in heads
+    assert rgw_placement(file, settings_of(gateway)).locate(0, 1).object in heads
 
 
 def test_a_bucket_that_was_resharded_then_made_again(gateway):
@@ -165,17 +170,17 @@ def test_an_object_that_changed_after_it_was_opened(gateway, bucket):
     file = gateway.open(location)
     gateway.put(location, b"other")
     with pytest.raises(NotOffloadableError, match="another version"):
-        rgw_placement(file, connection_to(gateway))
+        rgw_placement(file, settings_of(gateway))
     gateway.delete(location)
     with pytest.raises(NotOnCephError):
-        rgw_placement(file, connection_to(gateway))
+        rgw_placement(file, settings_of(gateway))
 
 
 def test_an_object_of_another_cluster(gateway, unusual_gateway):
     location = f"s3://{gateway.new_bucket()}/file"
     gateway.put(location, b"data")
     with pytest.raises(NotOnCephError):
-        rgw_placement(gateway.open(location), connection_to(unusual_gateway))
+        rgw_placement(gateway.open(location), settings_of(unusual_gateway))
 
 
 @pytest.mark.parametrize(
@@ -210,7 +215,7 @@ def test_storage_that_cannot_be_offloaded(unusual_gateway, placement, options, r
     location = f"s3://{unusual_gateway.new_bucket(placement=placement)}/file"
     unusual_gateway.put(location, bytes(100_000), **options)
     with pytest.raises(NotOffloadableError, match=f"{reason}.*lakehouse-offload copy"):
-        rgw_placement(unusual_gateway.open(location), connection_to(unusual_gateway))
+        rgw_placement(unusual_gateway.open(location), settings_of(unusual_gateway))
 
 
 def test_each_missing_right_is_named(gateway, s3_prefix, tmp_path):
@@ -218,19 +223,27 @@ def test_each_missing_right_is_named(gateway, s3_prefix, tmp_path):
     gateway.put(location, b"data")
     rights = ["allow r pool=offload"]
     for needed in [
-        "allow r pool=.rgw.root",
         "allow r pool=default.rgw.meta namespace=root",
         "allow r pool=default.rgw.buckets.data",
         None,
     ]:
         user = f"{s3_prefix[-12:]}-{len(rights)}"
-        caps = ("mon", "allow r", "osd", ", ".join(rights))
+        caps = ("mon", "profile simple-rados-client", "osd", ", ".join(rights))
         keyring = tmp_path / user
         keyring.write_text(gateway.cluster.ceph("auth", "get-or-create", f"client.{user}", *caps))
         identity = {"offload.ceph.user": user, "offload.ceph.keyring": str(keyring)}
-        connection = connection_to(gateway, **identity)
+        settings = settings_of(gateway, **identity)
         if needed:
             with pytest.raises(NotOffloadableError, match=f"add `{needed}`"):
-                rgw_placement(gateway.open(location), connection)
+                rgw_placement(gateway.open(location), settings)
             rights.append(needed)
-    assert rgw_placement(gateway.open(location), connection).locate(0, 4).length == 4
+    assert rgw_placement(gateway.open(location), settings).locate(0, 4).length == 4
+
+
+def test_a_namespace_of_a_data_pool_must_be_named(unusual_gateway):
+    location = f"s3://{unusual_gateway.new_bucket()}/file"
+    unusual_gateway.put(location, b"data", StorageClass="COLD")
+    unnamed = Settings().updated(unusual_gateway.properties)
+    with pytest.raises(NotOffloadableError, match=r"offload\.rgw\.data-pools"):
+        rgw_placement(unusual_gateway.open(location), unnamed)
+    assert extents_of(unusual_gateway, location)[0].object.namespace == "inner"

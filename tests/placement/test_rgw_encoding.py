@@ -13,7 +13,7 @@ import pytest
 from lakehouse_offload.ceph.connection import connect
 from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.errors import NotOffloadableError
-from lakehouse_offload.placement.rgw_buckets import decode_entry_point, decode_instance, decode_zone
+from lakehouse_offload.placement.rgw_buckets import decode_entry_point, decode_instance
 from lakehouse_offload.placement.rgw_encoding import Pool
 from lakehouse_offload.placement.rgw_manifest import ManifestPlacement, decode_manifest
 from lakehouse_offload.settings import Settings
@@ -27,11 +27,8 @@ def records(gateway):
     """One record of each kind, as the gateway wrote it."""
     connection, name = connect(Settings().updated(gateway.properties)), gateway.new_bucket()
     gateway.put(f"s3://{name}/file", bytes(6 * MIB), parts={1: 5 * MIB})
-    with connection.ioctx(".rgw.root") as ioctx:
-        keys = [entry.key for entry in ioctx.list_objects() if entry.key.startswith("zone_info.")]
-        found = {"zone": ioctx.read(keys[0])}
     with connection.ioctx("default.rgw.meta", "root") as ioctx:
-        found["entry point"] = ioctx.read(name)
+        found = {"entry point": ioctx.read(name)}
         bucket = decode_entry_point(found["entry point"])
         found["instance"] = ioctx.read(f".bucket.meta.{name}:{bucket.instance}")
     with connection.ioctx("default.rgw.buckets.data") as ioctx:
@@ -65,10 +62,9 @@ def test_an_unknown_manifest_version_falls_back(records, version):
 
 
 def test_fields_appended_to_other_records_are_skipped(records):
-    zone = decode_zone(records["zone"])
-    assert decode_zone(as_version(records["zone"], 19, b"more")) == zone
-    later = decode_instance(as_version(records["instance"], 25, b"more"), zone)
-    assert later.head_pool() == Pool("default.rgw.buckets.data", "")
+    later = decode_instance(as_version(records["instance"], 25, b"more"))
+    assert later == decode_instance(records["instance"])
+    assert later.placement_rule == "default-placement"
 
 
 def damaged(record, generator):
@@ -89,13 +85,11 @@ def locate_everywhere(data):
         assert 0 <= extent.file_offset <= offset < extent.file_offset + extent.length
 
 
-@pytest.mark.parametrize("kind", ["zone", "entry point", "instance", "manifest"])
+@pytest.mark.parametrize("kind", ["entry point", "instance", "manifest"])
 def test_damaged_records(records, kind):
-    zone = decode_zone(records["zone"])
     decode = {
-        "zone": decode_zone,
         "entry point": decode_entry_point,
-        "instance": lambda data: decode_instance(data, zone).head_pool(),
+        "instance": decode_instance,
         "manifest": locate_everywhere,
     }[kind]
     for length in range(len(records[kind])):

@@ -176,7 +176,7 @@ def test_a_cached_placement_whose_objects_are_gone(gateway, s3_prefix, data):
     gateway.put(location, data)
     assert_offloaded(gateway, location, data)
     connection = connect(Settings().updated(gateway.properties))
-    old = rgw_placement(gateway.open(location), connection)
+    old = rgw_placement(gateway.open(location), Settings().updated(gateway.properties))
     gateway.put(location, data)
     removed, reused = (old.locate(start, start + 1).object for start in (4 * MIB, 8 * MIB))
     with connection.ioctx(removed.pool) as ioctx:
