@@ -3,9 +3,9 @@ from .api.delta.write import write_deltalake as write_deltalake
 from .api.iceberg.catalog import load_catalog as load_catalog
 from .api.tables import offload as offload
 from .api.tables import open_parquet as open_parquet
-from .api.tables import to_dataset as to_dataset
 from .engines.duckdb.entry import sql as sql
 from .engines.frames import to_dask as to_dask
+from .engines.frames import to_dataset as to_dataset
 from .engines.frames import to_polars as to_polars
 from .engines.frames import to_spark as to_spark
 from .errors import ConflictError as ConflictError

@@ -12,7 +12,6 @@ from lakehouse_offload.api.iceberg import table as iceberg
 from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.formats.parquet.source import ParquetSource
-from lakehouse_offload.model.source import Source
 
 Properties = Mapping[str, str] | None
 
@@ -30,17 +29,6 @@ def offload(table: Any, properties: Properties = None) -> Any:
     raise InvalidInputError(
         f"expected a pyiceberg Table or a deltalake.DeltaTable, not {type(table).__name__}"
     )
-
-
-def source_of(table: Any) -> Source:
-    """Return what a read of a table, or of one of our datasets, sees now."""
-    source: Source = table.source if isinstance(table, SourceDataset) else offload(table).source()
-    return source
-
-
-def to_dataset(table: Any) -> SourceDataset:
-    """Return the table's current rows as a pyarrow Dataset, for DuckDB, Polars and pyarrow."""
-    return table if isinstance(table, SourceDataset) else SourceDataset(source_of(table))
 
 
 def open_parquet(

@@ -8,7 +8,7 @@ from functools import partial
 import click
 from pyiceberg.io.pyarrow import PyArrowFileIO
 
-from lakehouse_offload.cli.dropped import Vacancy, vacancy_at
+from lakehouse_offload.cli.dropped import MissingTable, missing_table
 from lakehouse_offload.cli.each_table import for_each_table
 from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import (
@@ -84,31 +84,33 @@ def gc(context: click.Context, name: str, delete: bool, grace: timedelta) -> Non
         print_line(f"{report.table}: {outcome}")
 
     name = name.strip()
-    if vacancy := vacancy_at(TableStore(name, {}).root if name.startswith("file:/") else name):
+    if missing := missing_table(TableStore(name, {}).root if name.startswith("file:/") else name):
         cutoff = time.time() - grace.total_seconds()
-        orphans = orphans_in(vacancy.home, vacancy.settings, cutoff)
-        named = (o for o in orphans if vacancy.covers(o.table_name))
-        leftovers = dropped_rows(named, delete) + _dropped_copies(name, vacancy, cutoff, delete)
+        orphans = orphans_in(missing.catalog, missing.settings, cutoff)
+        named = (o for o in orphans if missing.covers(o.table_name))
+        leftovers = dropped_rows(named, delete) + _dropped_copies(name, missing, cutoff, delete)
         if leftovers:
-            show(GcReport(vacancy.name, delete, leftovers))
-            if not vacancy.is_namespace:
+            show(GcReport(missing.name, delete, leftovers))
+            if not missing.is_namespace:
                 return
     context.exit(for_each_table(name, lambda t: show(collect(t, delete=delete, grace=grace))))
 
 
-def _dropped_copies(name: str, vacancy: Vacancy, cutoff: float, delete: bool) -> list[Leftover]:
+def _dropped_copies(
+    name: str, missing: MissingTable, cutoff: float, delete: bool
+) -> list[Leftover]:
     """Copies are filed under a table's location, which outlasts the table and its files."""
     open_file: Opener
-    if vacancy.name.startswith("s3://"):
-        open_file = TableStore(vacancy.name, delta_options(caller_properties())).open
-    elif vacancy.name.startswith("/") and (name.startswith("file:") or "://" not in name):
+    if missing.name.startswith("s3://"):
+        open_file = TableStore(missing.name, delta_options(caller_properties())).open
+    elif missing.name.startswith("/") and (name.startswith("file:") or "://" not in name):
         open_file = partial(open_location, PyArrowFileIO())
     else:
         return []
     # Delta resolves a location; Iceberg keeps it as it was spelt.
-    roots = dict.fromkeys([vacancy.name, name.rstrip("/")])
+    roots = dict.fromkeys([missing.name, name.rstrip("/")])
     return [
         leftover
         for root in roots
-        for leftover in stale_copies(root, open_file, vacancy.settings, cutoff, delete)
+        for leftover in stale_copies(root, open_file, missing.settings, cutoff, delete)
     ]

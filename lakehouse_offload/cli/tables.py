@@ -21,8 +21,8 @@ from lakehouse_offload.formats.iceberg.config import configured_settings
 from lakehouse_offload.storage.s3_access import delta_options, is_s3
 
 
-def open_table(name: str, version: int | None = None) -> Any:
-    """Return an Iceberg table, a Delta table at `version`, or a dataset of Parquet files."""
+def open_table(name: str) -> Any:
+    """Return an Iceberg table, a Delta table, or a dataset of Parquet files."""
     name = name.strip()
     if not is_location(name):
         return open_catalog().load_table(name)
@@ -40,7 +40,7 @@ def open_table(name: str, version: int | None = None) -> Any:
             location, options
         )
     if is_delta:
-        return DeltaTable(location, version, options, properties=properties)
+        return DeltaTable(location, None, options, properties=properties)
     dataset = open_parquet(location, properties)
     if not dataset.schema.names:
         raise InvalidInputError(f"there is no table or Parquet file in {location}")

@@ -1,18 +1,24 @@
-"""The public functions that hand a table to Polars, Dask or Spark, imported only when called."""
+"""The public functions that hand a table to an engine, which is imported only when called."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import pyarrow.compute as pc
 
-from lakehouse_offload.api.tables import to_dataset
+from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.engines.shipping import DEFAULT_TASK_BYTES, portable_scan
 from lakehouse_offload.extras import require
+from lakehouse_offload.formats.tables import source_of
 
 if TYPE_CHECKING:
     import dask.dataframe as dd
     import polars as pl
     from pyspark.sql import DataFrame, SparkSession
+
+
+def to_dataset(table: Any) -> SourceDataset:
+    """Return the table's current rows as a pyarrow Dataset, for DuckDB, Polars and pyarrow."""
+    return table if isinstance(table, SourceDataset) else SourceDataset(source_of(table))
 
 
 def to_polars(table: Any) -> "pl.LazyFrame":

@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lakehouse_offload import _native
-from lakehouse_offload.api.tables import source_of
 from lakehouse_offload.errors import (
     ConflictError,
     InvalidInputError,
     NotOffloadableError,
     UnsupportedError,
 )
+from lakehouse_offload.formats.tables import source_of
 from lakehouse_offload.model.columns import child_fields, columns_by_name, nested_type
 from lakehouse_offload.model.predicate import TRUE, Predicate
 from lakehouse_offload.model.source import FileTask, Source

@@ -9,14 +9,11 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from pyiceberg.table import StaticTable
-
-from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.errors import InvalidInputError, UnreadableError
-from lakehouse_offload.maintenance.formats import latest_writer
+from lakehouse_offload.formats.tables import live_operations_of, operations_of
 from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE
 from lakehouse_offload.placement.copies import Claim, CopyStore, copy_key
-from lakehouse_offload.rows.upkeep import Orphan, orphans_beside
+from lakehouse_offload.rows.upkeep import Orphan, orphans_in
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 from lakehouse_offload.writing.runs import RecordedRun, recorded_runs, step_of
@@ -59,11 +56,12 @@ def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) ->
     if not isinstance(grace, timedelta) or grace < timedelta():
         raise InvalidInputError(f"grace is {grace!r}; give a timedelta of zero or more")
     cutoff = time.time() - grace.total_seconds()
-    if isinstance(table, SourceDataset | StaticTable):
-        source = table.source if isinstance(table, SourceDataset) else latest_writer(table).source
+    if not operations_of(table).has_commits:
+        source = operations_of(table).source()
         stale = stale_copies(source.root, source.open, source.settings, cutoff, delete)
         return GcReport(source.name, delete, stale)
-    earlier = latest_writer(table)
+    operations = live_operations_of(table)
+    earlier = operations.writer()
     runs = list(recorded_runs(earlier))
     stopped = {run.id: run for run in runs if not run.running and run.last_seen <= cutoff}
     settings = earlier.source.settings
@@ -71,11 +69,11 @@ def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) ->
     root = earlier.source.root
     claims = _claims_before(copies, root, cutoff) if copies else []
     report = GcReport(earlier.source.name, delete, runs_spared=len(runs) - len(stopped))
-    report.leftovers += dropped_rows(orphans_beside(table, cutoff), delete)
+    report.leftovers += dropped_rows(orphans_in(operations.catalog(), settings, cutoff), delete)
     if not stopped and not claims:
         return report
     # Loaded after those runs stopped and those copies began, it shows all that they can need.
-    writer = latest_writer(table)
+    writer = operations.writer()
     referenced = writer.referenced_names()
     removals = list(_left_by_runs(writer, stopped, referenced)) if stopped else []
     if copies:

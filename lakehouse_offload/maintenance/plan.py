@@ -8,13 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
-from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.errors import InvalidInputError, NotOffloadableError
+from lakehouse_offload.filters.split import RowFilter
 from lakehouse_offload.model.columns import Path
-from lakehouse_offload.model.predicate import TRUE
+from lakehouse_offload.model.predicate import FALSE, TRUE
 from lakehouse_offload.model.source import FileTask
+from lakehouse_offload.model.statistics import simplify
 from lakehouse_offload.placement.extent import spans_objects
 from lakehouse_offload.placement.locator import placement_of
 from lakehouse_offload.scan.plan.footer import ParquetFile, open_parquet_file
+from lakehouse_offload.scan.plan.planning import file_bounds
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 from lakehouse_offload.writing.partitions import Partition
@@ -67,7 +70,7 @@ class Job:
 
 
 @dataclass
-class Plan:
+class RewritePlan:
     writer: TableWriter
     goal: Goal
     jobs: list[Job] = field(default_factory=list)
@@ -82,8 +85,22 @@ def small_file_bytes(writer: TableWriter) -> int:
     return min(_SMALL_FILE_BYTES, writer.file_bytes // 2)
 
 
-def plan_restripe(writer: TableWriter, tasks: Sequence[FileTask], goal: Goal, workers: int) -> Plan:
-    plan = Plan(writer, goal)
+def selected_tasks(writer: TableWriter, where: RowFilter | None = None) -> list[FileTask]:
+    """Return the files whose statistics do not rule out the filter."""
+    if where and where.residual:
+        raise InvalidInputError(
+            f"statistics cannot select files by {where.residual.description}; "
+            "compare plain columns with values"
+        )
+    predicate = where.predicate if where else TRUE
+    tasks = (task for task in writer.source.plan(predicate) if isinstance(task, FileTask))
+    return [task for task in tasks if simplify(predicate, file_bounds(task)) != FALSE]
+
+
+def plan_restripe(
+    writer: TableWriter, tasks: Sequence[FileTask], goal: Goal, workers: int
+) -> RewritePlan:
+    plan = RewritePlan(writer, goal)
     small = small_file_bytes(writer)
     listings = Counter(task.location for task in tasks)
     partitions: dict[Partition, list[Input]] = defaultdict(list)

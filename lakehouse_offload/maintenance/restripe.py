@@ -16,9 +16,15 @@ from lakehouse_offload.errors import (
     OffloadWarning,
     UnsupportedError,
 )
+from lakehouse_offload.formats.tables import operations_of
 from lakehouse_offload.maintenance.arguments import ColumnNames, SortOrder, bloom_paths, sort_keys
-from lakehouse_offload.maintenance.formats import latest_writer, refresh, selected_tasks
-from lakehouse_offload.maintenance.plan import Goal, Plan, plan_restripe, small_file_bytes
+from lakehouse_offload.maintenance.plan import (
+    Goal,
+    RewritePlan,
+    plan_restripe,
+    selected_tasks,
+    small_file_bytes,
+)
 from lakehouse_offload.maintenance.rewrite import Rewrite, Rewritten
 from lakehouse_offload.placement.extent import COPY_REMEDY
 from lakehouse_offload.writing.runs import Run
@@ -98,6 +104,7 @@ class Restripe:
         for name, value in (("workers", self.workers), ("commit_bytes", self.commit_bytes)):
             if value is not None and value < 1:
                 raise InvalidInputError(f"{name} is {value}; use 1 or more")
+        self._operations = operations_of(self.table)
         self._workers = self.workers or min(_DEFAULT_WORKERS, os.cpu_count() or 1)
 
     def dry_run(self) -> RestripeReport:
@@ -117,12 +124,12 @@ class Restripe:
                     self._make_passes(run, plan, report)
         except BaseException:
             with suppress(OffloadError):
-                refresh(self.table)
+                self._operations.refresh()
             raise
-        refresh(self.table)
+        self._operations.refresh()
         return report
 
-    def _make_passes(self, run: Run, plan: Plan, report: RestripeReport) -> None:
+    def _make_passes(self, run: Run, plan: RewritePlan, report: RestripeReport) -> None:
         meter = _Meter(self.progress)
         conflicts = 0
         while plan.jobs:
@@ -143,14 +150,17 @@ class Restripe:
             plan = self._plan()
             report.files_refused = dict(plan.refused)
 
-    def _plan(self) -> Plan:
-        writer = latest_writer(self.table)
+    def _plan(self) -> RewritePlan:
+        writer = self._operations.writer()
         name, columns = writer.source.name, writer.source.columns
         if reason := writer.refusal():
             remedy = COPY_REMEDY.format(table=name)
             raise UnsupportedError(f"cannot restripe {name}: {reason}; {remedy}")
         goal = Goal(sort_keys(columns, self.sort_by), bloom_paths(columns, self.bloom_filters))
-        tasks = [t for t in selected_tasks(writer, self.where) if t.location not in self.spared]
+        where = None
+        if self.where is not None:
+            where = self._operations.parse_filter(writer.source, self.where)
+        tasks = [t for t in selected_tasks(writer, where) if t.location not in self.spared]
         if not goal.sort_keys:
             # Where storage cuts our files on another grid, each pass would redo the last one's.
             small = small_file_bytes(writer)
@@ -186,7 +196,7 @@ class _Meter:
                 self._progress(self._done, self._total)
 
 
-def _first_report(plan: Plan) -> RestripeReport:
+def _first_report(plan: RewritePlan) -> RestripeReport:
     name = plan.writer.source.name
     if plan.refused and not plan.jobs and not plan.files_left:
         raise UnsupportedError(_refusal(name, plan.refused))
@@ -198,7 +208,7 @@ def _refusal(name: str, refused: dict[str, int]) -> str:
     return f"cannot restripe some files of {name}: {reasons}; {COPY_REMEDY.format(table=name)}"
 
 
-def _leaves_files_to_merge(plan: Plan, committed: list[Rewritten]) -> bool:
+def _leaves_files_to_merge(plan: RewritePlan, committed: list[Rewritten]) -> bool:
     """Tell whether some partition now has two small files."""
     limit = small_file_bytes(plan.writer)
     written = (new for done in committed for new in done.files)

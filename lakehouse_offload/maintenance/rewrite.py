@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from lakehouse_offload.errors import ConflictError, OffloadError
-from lakehouse_offload.maintenance.plan import Job, Plan
+from lakehouse_offload.maintenance.plan import Job, RewritePlan
 from lakehouse_offload.scan.run.executor import Scan
 from lakehouse_offload.writing.change import Change, NewFile, StaleFilesError
 from lakehouse_offload.writing.conform import conformed
@@ -30,7 +30,7 @@ class Rewritten:
 class Rewrite:
     """One pass over one snapshot. `commits` and `conflict` say how it went."""
 
-    def __init__(self, plan: Plan, run: Run, advance: Callable[[int], None]) -> None:
+    def __init__(self, plan: RewritePlan, run: Run, advance: Callable[[int], None]) -> None:
         self.commits: list[list[Rewritten]] = []
         self.conflict: ConflictError | None = None
         self._writer = plan.writer

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from lakehouse_offload.errors import NotOffloadableError, UnreadableError
-from lakehouse_offload.maintenance.formats import latest_writer, selected_tasks
-from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE, small_file_bytes
+from lakehouse_offload.formats.tables import live_operations_of, operations_of
+from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE, selected_tasks, small_file_bytes
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.placement.extent import RESTRIPE_REMEDY, advice_for, remedy_of
 from lakehouse_offload.rows.upkeep import RowsStatus, rows_status
@@ -59,9 +59,12 @@ class TableStatus:
 
 def status(table: Any) -> TableStatus:
     """Examine every file of an Iceberg or Delta table. Only footers are read."""
-    writer = latest_writer(table)
+    operations = operations_of(table)
+    writer = operations.writer()
     tasks = selected_tasks(writer)
-    found = TableStatus(writer.source.name, files=len(tasks), rows=rows_status(table))
+    found = TableStatus(writer.source.name, files=len(tasks))
+    if operations.has_commits:
+        found.rows = rows_status(live_operations_of(table))
     refused = writer.refusal() is not None
     obstacles: dict[tuple[str, str], Obstacle] = {}
     small: Counter[object] = Counter()

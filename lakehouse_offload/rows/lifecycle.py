@@ -13,9 +13,10 @@ from lakehouse_offload.errors import (
     UnreadableError,
     UnsupportedError,
 )
+from lakehouse_offload.formats.operations import LiveTableOperations
+from lakehouse_offload.formats.tables import live_operations_of
 from lakehouse_offload.model.predicate import TRUE
 from lakehouse_offload.model.source import FileTask
-from lakehouse_offload.rows.formats import Follower, follower_of
 from lakehouse_offload.rows.keys import chosen_key, require_unique
 from lakehouse_offload.rows.registry import Registration, Registry
 from lakehouse_offload.rows.table import Rows
@@ -38,75 +39,75 @@ def enable_rows(table: Any, key: str | Sequence[str], *, objects: int = DEFAULT_
     """
     if not (isinstance(objects, int) and 1 <= objects <= MAX_OBJECTS):
         raise InvalidInputError(f"objects is {objects!r}; use a number from 1 to {MAX_OBJECTS}")
-    follower = follower_of(table)
-    committed = follower.latest()
+    operations = live_operations_of(table)
+    committed = operations.latest()
     columns = chosen_key(committed.source, key)
     parts = tuple(KeyPart(label_of(c), str(key_kind(c)), c.name) for c in columns)
     if committed.definition is None:
-        registry = _registry_for_new(follower.settings)
-        writer = follower.writer()
+        registry = _registry_for_new(operations.settings)
+        writer = operations.writer()
         tasks = [task for task in writer.source.plan(TRUE) if isinstance(task, FileTask)]
         require_flushable(writer, tasks, "enable rows on")
         _ = writer.store, writer.layout  # Each raises if a flush could not write files.
         require_unique(committed.source, columns)
         definition = Definition(
             table_id=writer.table_id,
-            places=follower.places(),
+            places=operations.places(),
             fsid=registry.connection.fsid,
-            pool=str(follower.settings.pool),
+            pool=str(operations.settings.pool),
             generation=uuid.uuid4().hex,
             objects=objects,
             key=parts,
         )
         with _needing_ceph(), registry.locked():
-            if follower.latest().definition is None:
-                _create(follower, registry, definition)
-        committed = follower.latest()
+            if operations.latest().definition is None:
+                _create(operations, registry, definition)
+        committed = operations.latest()
     existing = committed.definition.key if committed.definition else ()
     if [part.label for part in existing] != [part.label for part in parts]:
         names = ", ".join(part.name for part in existing)
         raise ConflictError(
             f"{committed.source.name} already has row objects, keyed by {names}; disable them first"
         )
-    follower.move_handle()
-    return Rows(table, follower)
+    operations.refresh()
+    return Rows(table, operations)
 
 
 def open_rows(table: Any) -> Rows:
     """Return the rows of a table on which they were enabled."""
-    follower = follower_of(table)
-    rows = Rows(table, follower)
-    _note_whereabouts(follower, follower.latest())
+    operations = live_operations_of(table)
+    rows = Rows(table, operations)
+    _note_whereabouts(operations, operations.latest())
     # A handle from before rows were enabled would not show them.
-    if not getattr(table, "names_version", False):
-        follower.move_handle()
+    if not operations.names_version:
+        operations.refresh()
     return rows
 
 
 def disable_rows(table: Any, *, discard: bool = False) -> FlushReport:
     """Flush the table and remove its row objects. With `discard`, pending rows are lost instead."""
-    follower = follower_of(table)
-    committed = follower.latest()
+    operations = live_operations_of(table)
+    committed = operations.latest()
     report = FlushReport()
     if (definition := committed.definition) is None:
         return report
-    objects = RowObjects(definition, follower.settings, committed.source.name)
+    objects = RowObjects(definition, operations.settings, committed.source.name)
     if not discard:
         # A flush that cannot be committed should fail before writes are shut out.
-        report = flush(objects, follower.writer)
+        report = flush(objects, operations.writer)
         objects.write_all(RowWrite.close())
-        report += flush(objects, follower.writer)
+        report += flush(objects, operations.writer)
     if discard and not _is_reachable(objects):
-        follower.record(None)
+        operations.record(None)
     else:
         with _needing_ceph():
-            registry = Registry(follower.settings, definition.pool)
+            registry = Registry(operations.settings, definition.pool)
             with registry.locked():
-                if follower.latest().definition == definition:
-                    follower.record(None)
+                if operations.latest().definition == definition:
+                    operations.record(None)
             objects.remove()
             registry.remove(definition)
-    follower.move_handle()
+    operations.refresh()
     return report
 
 
@@ -125,20 +126,20 @@ def _registry_for_new(settings: Settings) -> Registry:
     return registry
 
 
-def _create(follower: Follower, registry: Registry, definition: Definition) -> None:
+def _create(operations: LiveTableOperations, registry: Registry, definition: Definition) -> None:
     """In this order, whatever an interruption leaves behind is known to `gc`."""
-    name = follower.latest().source.name
-    registry.add(Registration(definition, name, follower.home().id))
-    RowObjects(definition, follower.settings, name).write_all(RowWrite.create())
-    follower.record(definition)
+    name = operations.latest().source.name
+    registry.add(Registration(definition, name, operations.catalog().id))
+    RowObjects(definition, operations.settings, name).write_all(RowWrite.create())
+    operations.record(definition)
 
 
-def _note_whereabouts(follower: Follower, committed: Committed) -> None:
+def _note_whereabouts(operations: LiveTableOperations, committed: Committed) -> None:
     """Keep `gc` from taking a table that has moved for one that was dropped."""
     if definition := committed.definition:
-        entry = Registration(definition, committed.source.name, follower.home().id)
+        entry = Registration(definition, committed.source.name, operations.catalog().id)
         with suppress(NotOffloadableError):  # A user who may only read still gets the rows.
-            registry = Registry(follower.settings, definition.pool)
+            registry = Registry(operations.settings, definition.pool)
             if registry.entries(definition.generation) != [entry]:
                 registry.add(entry)
 

@@ -29,7 +29,7 @@ _LOCK_PAUSE_SECONDS = 0.05
 class Registration:
     definition: Definition
     name: str
-    home: str
+    catalog_id: str
 
 
 class Registry:
@@ -51,7 +51,7 @@ class Registry:
             "format_version": FORMAT_VERSION,
             "definition": entry.definition.to_text(),
             "name": entry.name,
-            "home": entry.home,
+            "home": entry.catalog_id,
         }
         change_omap(self.connection, self._object, entry.definition.generation, json.dumps(fields))
 

@@ -12,10 +12,10 @@ import pyarrow as pa
 from lakehouse_offload import _native
 from lakehouse_offload._native import RowWrite
 from lakehouse_offload.errors import InvalidInputError, OffloadError, UnsupportedError
+from lakehouse_offload.formats.operations import LiveTableOperations
 from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.predicate import In, all_of
 from lakehouse_offload.model.values import to_values
-from lakehouse_offload.rows.formats import Follower
 from lakehouse_offload.rows.inputs import as_rows, key_batch, key_batches, values_batch, whole_rows
 from lakehouse_offload.rowstore.definition import Committed
 from lakehouse_offload.rowstore.fields import key_columns, row_layout
@@ -66,13 +66,13 @@ class Rows:
     Each change to a row is atomic, and durable and visible to scans when its call returns.
     """
 
-    def __init__(self, table: Any, follower: Follower) -> None:
+    def __init__(self, table: Any, operations: LiveTableOperations) -> None:
         self.table = table
-        self._follower = follower
+        self._operations = operations
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
-        self._schema = _Schema(follower.latest())
-        self._loaded = follower.position(), time.monotonic()
+        self._schema = _Schema(operations.latest())
+        self._loaded = operations.position(), time.monotonic()
         self._schema.objects.find(0)
 
     @property
@@ -165,20 +165,20 @@ class Rows:
 
     def flush(self) -> FlushReport:
         """Commit all pending rows to the table, for every engine to see, and move `table` there."""
-        report = self._attempt(lambda s: flush(s.objects, self._follower.writer))
-        self._follower.move_handle()
+        report = self._attempt(lambda s: flush(s.objects, self._operations.writer))
+        self._operations.refresh()
         return report
 
     def _current(self) -> _Schema:
         position, loaded_at = self._loaded
-        if position != self._follower.position() or time.monotonic() - loaded_at > _FRESH_SECONDS:
+        if position != self._operations.position() or time.monotonic() - loaded_at > _FRESH_SECONDS:
             return self._latest()
         return self._schema
 
     def _latest(self) -> _Schema:
         with self._lock:
-            loaded = self._follower.position(), time.monotonic()
-            if (committed := self._follower.latest()) is not self._schema.committed:
+            loaded = self._operations.position(), time.monotonic()
+            if (committed := self._operations.latest()) is not self._schema.committed:
                 self._schema = _Schema(committed)
             self._loaded = loaded
             return self._schema

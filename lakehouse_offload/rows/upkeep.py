@@ -2,16 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
-
-from pyiceberg.table import StaticTable
 
 from lakehouse_offload import _native
 from lakehouse_offload.ceph.connection import is_configured
 from lakehouse_offload.errors import OffloadError
-from lakehouse_offload.rows.formats import follower_of
-from lakehouse_offload.rows.homes import Home
-from lakehouse_offload.rows.registry import Registry
+from lakehouse_offload.formats.operations import LiveTableOperations, TableCatalog
+from lakehouse_offload.rows.registry import Registration, Registry
 from lakehouse_offload.rowstore.objects import RowObjects
 from lakehouse_offload.rowstore.source import select_current
 from lakehouse_offload.settings import Settings
@@ -32,17 +28,14 @@ class RowsStatus:
     """Why they cannot be read, in which case the figures are zero."""
 
 
-def rows_status(table: Any) -> RowsStatus | None:
+def rows_status(operations: LiveTableOperations) -> RowsStatus | None:
     """None for a table without row objects."""
-    if isinstance(table, StaticTable):
-        return None
-    follower = follower_of(table)
-    committed = follower.latest()
+    committed = operations.latest()
     if (definition := committed.definition) is None:
         return None
     found = RowsStatus([part.name for part in definition.key], definition.objects)
     try:
-        _, selection = select_current(committed, follower.latest)
+        _, selection = select_current(committed, operations.latest)
     except OffloadError as error:
         found.problem = str(error)
         return found
@@ -70,25 +63,26 @@ class Orphan:
         self.registry.remove(self.objects.definition)
 
 
-def orphans_in(home: Home, settings: Settings, cutoff: float) -> Iterator[Orphan]:
+def orphans_in(catalog: TableCatalog, settings: Settings, cutoff: float) -> Iterator[Orphan]:
     """Yield those of a catalog or a folder that were last written before the time `cutoff`."""
     if settings.pool is None or not is_configured(settings):
         return
     registry = Registry(settings, settings.pool)
-    if not any(entry.home == home.id for entry in registry.entries()):
+    if not any(entry.catalog_id == catalog.id for entry in registry.entries()):
         return
     # Under the lock, no entry is of a table that is only about to record it.
     with registry.locked():
-        entries = [entry for entry in registry.entries() if entry.home == home.id]
+        entries = [entry for entry in registry.entries() if entry.catalog_id == catalog.id]
     for entry in entries:
         objects = RowObjects(entry.definition, settings, entry.name)
-        if not home.may_have(entry.name, entry.definition.generation):
+        if not _may_have(catalog, entry):
             usage = objects.usage()
             if all(modified <= cutoff for _, modified in usage):
                 yield Orphan(objects, registry, sum(size for size, _ in usage))
 
 
-def orphans_beside(table: Any, cutoff: float) -> Iterator[Orphan]:
-    if not isinstance(table, StaticTable):
-        follower = follower_of(table)
-        yield from orphans_in(follower.home(), follower.settings, cutoff)
+def _may_have(catalog: TableCatalog, entry: Registration) -> bool:
+    try:
+        return catalog.has_rows(entry.name, entry.definition.generation)
+    except Exception:  # Each catalog and store fails with its own library's errors.
+        return True

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.api.tables import source_of
 from lakehouse_offload.ceph.connection import connect
+from lakehouse_offload.formats.tables import source_of
 from lakehouse_offload.scan.plan.routing import route_of
 from tests.lakes import LAKES, numbered
 from tests.operating import FEW, osd_map, same_rows, wait_for

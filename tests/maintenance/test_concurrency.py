@@ -12,7 +12,8 @@ from pyiceberg.exceptions import CommitFailedException, ValidationException
 
 import lakehouse_offload as lo
 from lakehouse_offload.errors import ConflictError, UnknownOutcomeError
-from lakehouse_offload.maintenance.formats import latest_writer, selected_tasks
+from lakehouse_offload.formats.tables import operations_of
+from lakehouse_offload.maintenance.plan import selected_tasks
 from lakehouse_offload.writing.change import Change, Operation
 from tests.lakes import IcebergLake, is_aligned, numbered
 
@@ -207,17 +208,19 @@ def test_files_stay_for_a_commit_that_lands_late(lake, monkeypatch, error, raise
 def test_a_change_of_rows_commits_with_its_marker_and_only_on_its_own_snapshot(lake):
     def change(writer, rows, stem, epoch):
         added = writer.write(rows.to_batches(), stem)
-        removed = selected_tasks(writer, "part = 'p0'")
+        removed = selected_tasks(
+            writer, operations_of(table).parse_filter(writer.source, "part = 'p0'")
+        )
         return Change(removed, added, stem, Operation.FLUSH, marker=("offload.test", epoch))
 
     table = lake.create(numbered(0, 6), ["part"])
-    first, second = latest_writer(table), latest_writer(table)
+    first, second = operations_of(table).writer(), operations_of(table).writer()
     assert first.marker("offload.test") is None
     first.commit(change(first, numbered(6, 9), "first", 1))
     with pytest.raises(ConflictError):
         second.commit(change(second, numbered(9, 12), "second", 2))
     assert lake.ids() == [1, 2, 4, 5, 6, 7, 8]
-    third = latest_writer(table)
+    third = operations_of(table).writer()
     assert third.marker("offload.test") == 1
     third.commit(Change([], [], "third", Operation.FLUSH, marker=("offload.test", 3)))
-    assert latest_writer(table).marker("offload.test") == 3
+    assert operations_of(table).writer().marker("offload.test") == 3

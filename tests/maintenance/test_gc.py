@@ -15,7 +15,7 @@ from pyiceberg.table import StaticTable
 
 import lakehouse_offload as lo
 from lakehouse_offload.formats.iceberg.write.writer import IcebergWriter
-from lakehouse_offload.maintenance.formats import latest_writer
+from lakehouse_offload.formats.tables import operations_of
 from tests.lakes import DeltaLake, IcebergLake, incompressible, is_aligned, numbered
 from tests.maintenance.test_concurrency import once_written
 
@@ -116,7 +116,7 @@ def test_open_uploads_go_after_a_kill_and_never_outlast_an_interruption(
 ):
     lake = IcebergLake(tmp_path, s3_prefix, cluster)
     table = lake.create(incompressible(2_900_000))
-    store = latest_writer(table).store
+    store = operations_of(table).writer().store
 
     def interrupt(done, _):
         if done > 2_700_000:

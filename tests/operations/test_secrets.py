@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.api.tables import source_of
+from lakehouse_offload.formats.tables import source_of
 from tests.lakes import DeltaLake, IcebergLake, numbered
 from tests.operating import run_command
 

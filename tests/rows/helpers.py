@@ -2,7 +2,7 @@
 
 import lakehouse_offload as lo
 from lakehouse_offload.ceph.connection import connect
-from lakehouse_offload.rows.formats import follower_of
+from lakehouse_offload.formats.tables import live_operations_of
 from lakehouse_offload.rowstore.objects import NAMESPACE, RowObjects
 
 
@@ -17,18 +17,18 @@ def current(lake):
 
 
 def objects_of(table):
-    follower = follower_of(table)
-    committed = follower.latest()
-    return RowObjects(committed.definition, follower.settings, committed.source.name)
+    operations = live_operations_of(table)
+    committed = operations.latest()
+    return RowObjects(committed.definition, operations.settings, committed.source.name)
 
 
 def raw_objects(table):
     """Return the bytes of each row object."""
-    objects, connection = objects_of(table), connect(follower_of(table).settings)
+    objects, connection = objects_of(table), connect(live_operations_of(table).settings)
     return objects.each(lambda number: connection.read(objects.name_of(number), 0, 1 << 24))
 
 
 def overwrite_object(table, number, content):
     name = objects_of(table).name_of(number)
-    with connect(follower_of(table).settings).ioctx(name.pool, NAMESPACE) as pool:
+    with connect(live_operations_of(table).settings).ioctx(name.pool, NAMESPACE) as pool:
         pool.write_full(name.name, content)

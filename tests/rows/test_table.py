@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.api.tables import source_of
+from lakehouse_offload.formats.tables import source_of
 from lakehouse_offload.model.source import pinned
 from lakehouse_offload.scan.plan.open_file import OpenFile
 from lakehouse_offload.scan.run.executor import Scan

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.api.tables import source_of
+from lakehouse_offload.formats.tables import source_of
 from lakehouse_offload.model.predicate import Compare, IsNan, IsNull, StartsWith, any_of
 from lakehouse_offload.model.source import pinned
 from lakehouse_offload.scan.run.executor import Scan

@@ -12,7 +12,7 @@ from lakehouse_offload.api.iceberg.scan import OffloadedAppendScan, OffloadedSca
 from lakehouse_offload.api.iceberg.transaction import AlignedTransaction
 from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.extras import require
-from lakehouse_offload.formats.iceberg.config import plain_catalog_settings
+from lakehouse_offload.formats.iceberg.config import settings_of
 from lakehouse_offload.formats.iceberg.filter_text import to_expression
 from lakehouse_offload.formats.iceberg.pending import source_with_pending
 from lakehouse_offload.formats.iceberg.pickling import WithholdsCredentials
@@ -71,15 +71,3 @@ def with_settings(table: Table, settings: Settings) -> OffloadedTable:
     offloaded = mix_into(table, OffloadedTable)
     offloaded.offload_settings = settings
     return offloaded
-
-
-def settings_of(table: Table) -> Settings:
-    """Return the caller's settings. A table's own properties are never consulted."""
-    if isinstance(table, OffloadedTable):
-        return table.offload_settings
-    return plain_catalog_settings(table.catalog)
-
-
-def source_of(table: Table) -> Source:
-    """Return the current rows of any pyiceberg table."""
-    return (table if isinstance(table, OffloadedTable) else offload_table(table)).source()

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyiceberg.table
 
-from lakehouse_offload.api.tables import source_of
 from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.formats.tables import source_of
 from lakehouse_offload.model.columns import Column, columns_by_name, schema_of
 from lakehouse_offload.model.source import Source, pinned
 

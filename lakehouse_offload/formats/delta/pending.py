@@ -3,15 +3,19 @@
 import os
 import re
 from contextlib import suppress
+from functools import partial
 
 import deltalake
 
+from lakehouse_offload.formats.delta import host
 from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
 from lakehouse_offload.formats.delta.store import TableStore
 from lakehouse_offload.formats.delta.writer import DeltaWriter, reloaded
+from lakehouse_offload.model.source import Source
 from lakehouse_offload.rowstore.definition import Committed, Definition, definition_in
 from lakehouse_offload.rowstore.flush import flush
 from lakehouse_offload.rowstore.objects import MissingObjectsError, RowObjects
+from lakehouse_offload.rowstore.source import current_source
 from lakehouse_offload.settings import Settings
 
 
@@ -57,3 +61,13 @@ def flush_first(table: deltalake.DeltaTable, settings: Settings) -> None:
             raise
         flush_first(table, settings)
     table.update_incremental()
+
+
+def plain_source(table: deltalake.DeltaTable, snapshot: DeltaSource) -> Source:
+    """Return what a handle sees that does not remember why it loaded its version."""
+    with reading_log(table.table_uri):
+        if table.version() < host.latest_version(table):
+            return snapshot
+    options = host.storage_options_of(table)
+    reload = partial(latest_committed, table.table_uri, options, snapshot.settings)
+    return current_source(committed_of(table, snapshot), reload)

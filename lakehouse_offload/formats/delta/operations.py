@@ -1,0 +1,130 @@
+"""A Delta table and the folder that holds it, behind the interface that all formats share."""
+
+import os
+import posixpath
+import socket
+from contextlib import suppress
+
+import deltalake
+from deltalake.exceptions import DeltaError, TableNotFoundError
+
+from lakehouse_offload.errors import InvalidInputError, OffloadError
+from lakehouse_offload.formats.delta.host import storage_options_of
+from lakehouse_offload.formats.delta.pending import (
+    committed_of,
+    definition_of,
+    places_of,
+    plain_source,
+)
+from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
+from lakehouse_offload.formats.delta.store import TableStore
+from lakehouse_offload.formats.delta.writer import DeltaWriter, reloaded
+from lakehouse_offload.formats.operations import LiveTableOperations, TableCatalog
+from lakehouse_offload.model.source import Source
+from lakehouse_offload.rowstore.definition import PROPERTY, Committed, Definition
+from lakehouse_offload.rowstore.flush import replaced_error
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.writing.table import TableWriter
+
+
+class DeltaOperations(LiveTableOperations):
+    def __init__(self, table: deltalake.DeltaTable) -> None:
+        # A handle of ours has these attributes, and deltalake's own has not.
+        self.settings = getattr(table, "settings", Settings())
+        self.names_version = getattr(table, "names_version", False)
+        self._table = table
+        self._options = storage_options_of(table)
+        self._store = TableStore(table.table_uri, self._options)
+        self._own = table
+        self._stamp: tuple[int, int] | None = None
+        self._known: tuple[int, Committed] | None = None
+
+    def source(self) -> Source:
+        own = getattr(self._table, "source", None)
+        return own() if own else plain_source(self._table, DeltaSource(self._table, self.settings))
+
+    def source_at(self, version: str) -> Source:
+        if not version.isdecimal():
+            raise InvalidInputError(f"a Delta table's versions are numbers, and {version!r} is not")
+        with reading_log(f"{self._store.root} at version {version}"):
+            table = deltalake.DeltaTable(self._table.table_uri, int(version), self._options)
+        return DeltaSource(table, self.settings)
+
+    def writer(self) -> TableWriter:
+        return DeltaWriter(reloaded(self._table), self.settings)
+
+    def refresh(self) -> None:
+        with reading_log(self._store.root):
+            self._table.update_incremental()
+
+    def position(self) -> object:
+        return self._table.version()
+
+    def latest(self) -> Committed:
+        # deltalake would go on with a table that was dropped, or add another's commits to it.
+        if self._stamp is None or self._stamp != self._commit_stamp():
+            fresh = reloaded(self._own)
+            if self._known and fresh.metadata().id != self._own.metadata().id:
+                raise replaced_error(self._store.root)
+            self._own, self._known = fresh, None
+        with reading_log(self._store.root):
+            self._own.update_incremental()
+        if self._known is None or self._known[0] != self._own.version():
+            self._stamp = self._commit_stamp()
+            source = DeltaSource(self._own, self.settings)
+            self._known = source.version, committed_of(self._own, source)
+        return self._known[1]
+
+    def record(self, definition: Definition | None) -> None:
+        # deltalake cannot remove a property.
+        properties = {PROPERTY: definition.to_text() if definition else ""}
+        table = reloaded(self._table)
+        try:
+            table.alter.set_table_properties(properties, raise_if_not_exists=False)
+        except (DeltaError, OSError) as error:
+            raise OffloadError(f"cannot set a property of {table.table_uri}: {error}") from error
+
+    def places(self) -> tuple[str, ...]:
+        return places_of(self._store.root)
+
+    def catalog(self) -> TableCatalog:
+        return DeltaFolder(self._store.root, self._options)
+
+    def _commit_stamp(self) -> tuple[int, int] | None:
+        """Return the size and time of the loaded version's commit file; None if it is gone."""
+        location = f"{self._store.root}/_delta_log/{self._own.version():020}.json"
+        filesystem, path = self._store.resolve(location)
+        with reading_log(self._store.root):
+            found = filesystem.get_file_info(path)
+        return (found.size, found.mtime_ns) if found.is_file else None
+
+
+class DeltaFolder(TableCatalog):
+    """The parent of `table_root`."""
+
+    def __init__(self, table_root: str, storage_options: dict[str, str] | None) -> None:
+        self._folder = posixpath.dirname(table_root)
+        self._options = storage_options or {}
+        options = {key.lower().removeprefix("aws_"): v for key, v in self._options.items()}
+        store = options.get("endpoint_url") or options.get("endpoint") or ""
+        if self._folder.startswith("/"):
+            store = socket.gethostname()
+            with suppress(OSError):
+                store = os.getxattr(self._folder, "ceph.cluster_fsid").decode()
+        super().__init__(self._folder, store)
+
+    def has_rows(self, name: str, generation: str) -> bool:
+        if not self._folder.startswith("/"):
+            return self._is_owner(name, generation)
+        # It may have been renamed.
+        folders = (entry.path for entry in os.scandir(self._folder))
+        tables = (path for path in folders if os.path.isdir(f"{path}/_delta_log"))
+        return any(self._is_owner(path, generation) for path in sorted(tables, key=name.__ne__))
+
+    def _is_owner(self, root: str, generation: str) -> bool:
+        try:
+            table = deltalake.DeltaTable(root, storage_options=self._options)
+        except TableNotFoundError:
+            return False
+        definition = definition_of(table)
+        return bool(definition and definition.generation == generation)

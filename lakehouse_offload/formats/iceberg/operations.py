@@ -1,0 +1,115 @@
+"""An Iceberg table and its catalog, behind the interface that all formats share."""
+
+import copy
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+from pyiceberg.catalog import Catalog
+from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
+from pyiceberg.table import StaticTable, Table
+
+from lakehouse_offload.errors import InvalidInputError, OffloadError
+from lakehouse_offload.filters.split import RowFilter
+from lakehouse_offload.formats.iceberg import filters
+from lakehouse_offload.formats.iceberg.config import settings_of
+from lakehouse_offload.formats.iceberg.pending import (
+    committed_of,
+    definition_of,
+    source_with_pending,
+)
+from lakehouse_offload.formats.iceberg.read.source import IcebergSource, table_name
+from lakehouse_offload.formats.iceberg.write.commit import reloaded
+from lakehouse_offload.formats.iceberg.write.writer import IcebergWriter
+from lakehouse_offload.formats.operations import LiveTableOperations, TableCatalog
+from lakehouse_offload.model.source import Source
+from lakehouse_offload.rowstore.definition import PROPERTY, Committed, Definition
+from lakehouse_offload.writing.table import TableWriter
+
+_TENANT_KEYS = ("warehouse", "prefix", "glue.id", "glue.region", "glue.endpoint")
+
+
+class IcebergOperations(LiveTableOperations):
+    def __init__(self, table: Table) -> None:
+        self.settings = settings_of(table)
+        self.has_commits = not isinstance(table, StaticTable)
+        self._table = table
+        self._known: tuple[str, Committed] | None = None
+
+    def source(self) -> Source:
+        return source_with_pending(copy.copy(self._table), self.settings)
+
+    def source_at(self, version: str) -> Source:
+        # A tag may be a number, such as 2026.
+        if snapshot := self._table.snapshot_by_name(version):
+            return IcebergSource(self._table, self.settings, snapshot.snapshot_id)
+        if not version.isdecimal():
+            known = ", ".join(self._table.refs())
+            raise InvalidInputError(f"there is no branch or tag {version!r}; known: {known}")
+        return IcebergSource(self._table, self.settings, int(version))
+
+    def parse_filter(self, source: Source, where: Any) -> RowFilter:
+        return RowFilter(filters.parse_filter(source, where))
+
+    def writer(self) -> TableWriter:
+        table = reloaded(self._table) if self.has_commits else self._table
+        return IcebergWriter(table, self.settings)
+
+    def refresh(self) -> None:
+        latest = reloaded(self._table)
+        self._table.metadata = latest.metadata
+        self._table.metadata_location = latest.metadata_location
+
+    def position(self) -> object:
+        return self._table.metadata_location
+
+    def latest(self) -> Committed:
+        table = reloaded(self._table)
+        if self._known is None or self._known[0] != table.metadata_location:
+            self._known = table.metadata_location, committed_of(table, self.settings)
+        return self._known[1]
+
+    def record(self, definition: Definition | None) -> None:
+        table = reloaded(self._table)
+        try:
+            with table.transaction() as transaction:
+                if definition:
+                    transaction.set_properties({PROPERTY: definition.to_text()})
+                else:
+                    ours = (name for name in table.properties if name.startswith(PROPERTY))
+                    transaction.remove_properties(*ours)
+        except Exception as error:  # Each kind of catalog fails with its own library's errors.
+            raise OffloadError(f"cannot set a property of {table_name(table)}: {error}") from error
+
+    def catalog(self) -> TableCatalog:
+        return IcebergCatalog(self._table.catalog)
+
+
+class IcebergCatalog(TableCatalog):
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        uri = catalog.properties.get("uri", "")
+        is_service = not uri or uri.startswith("http")
+        tenant = [catalog.properties.get(key, "") for key in _TENANT_KEYS if is_service]
+        host = socket.gethostname() if uri.startswith("sqlite") else ""
+        super().__init__(catalog.name, uri, host, *tenant)
+
+    def has_rows(self, name: str, generation: str) -> bool:
+        # It may have been renamed.
+        return self._is_owner(name, generation) or any(
+            self._is_owner(identifier, generation) for identifier in self._identifiers()
+        )
+
+    def _is_owner(self, identifier: str | tuple[str, ...], generation: str) -> bool:
+        try:
+            definition = definition_of(self._catalog.load_table(identifier))
+        except (NoSuchTableError, NoSuchNamespaceError):
+            return False
+        return bool(definition and definition.generation == generation)
+
+    def _identifiers(self) -> Iterator[tuple[str, ...]]:
+        namespaces = list(self._catalog.list_namespaces())
+        for namespace in namespaces:
+            yield from self._catalog.list_tables(namespace)
+            inner = self._catalog.list_namespaces(namespace)
+            namespaces += [found for found in inner if found not in namespaces]

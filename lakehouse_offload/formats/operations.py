@@ -1,0 +1,87 @@
+"""What the layers above do with a table, whatever its format."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from typing import Any
+
+from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.filters import sql
+from lakehouse_offload.filters.split import RowFilter
+from lakehouse_offload.model.source import Source
+from lakehouse_offload.rowstore.definition import Committed, Definition
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.writing.table import TableWriter
+
+
+class TableCatalog(ABC):
+    """Where tables are listed: an Iceberg catalog, or the folder that holds Delta tables."""
+
+    def __init__(self, *address: str) -> None:
+        # Row objects are filed under this id. It is a hash, as an address may hold a password.
+        self.id = hashlib.sha256(repr(address).encode()).hexdigest()[:32]
+
+    @abstractmethod
+    def has_rows(self, name: str, generation: str) -> bool:
+        """Tell whether a table here has these row objects. It was last known as `name`."""
+
+
+class TableOperations(ABC):
+    """Reads and changes the table behind a caller's handle. Only `refresh` moves the handle."""
+
+    settings: Settings
+    has_commits = False
+    """False for files whose later commits cannot be found: a Parquet folder, a metadata file."""
+    names_version = False
+    """Whether the caller asked for one version, rather than for the current table."""
+
+    @abstractmethod
+    def source(self) -> Source:
+        """Return what a read through the handle sees now, pending rows included."""
+
+    def source_at(self, version: str) -> Source:
+        """Return a snapshot, branch, tag or version, as a user types it."""
+        raise InvalidInputError(f"{self.source().name} has no version {version!r}, nor any other")
+
+    def parse_filter(self, source: Source, where: Any) -> RowFilter:
+        """A filter means what it means in the format's own library."""
+        if not isinstance(where, str):
+            raise InvalidInputError(f"give the filter of {source.name} as SQL text")
+        return sql.parse_filter(source, where)
+
+    def writer(self) -> TableWriter:
+        """Return a writer at the latest commit. Any thread may call this."""
+        raise InvalidInputError(
+            f"{self.source().name} was not opened as an Iceberg or Delta table; plain Parquet "
+            "files are made offloadable by `lakehouse-offload copy`"
+        )
+
+    def refresh(self) -> None:  # noqa: B027 (plain files have no later commit)
+        """Move the handle to the latest commit."""
+
+
+class LiveTableOperations(TableOperations):
+    """Also follows the commits of others, which a table with row objects must do."""
+
+    has_commits = True
+
+    @abstractmethod
+    def position(self) -> object:
+        """Return something that changes when the handle moves. It costs nothing."""
+
+    @abstractmethod
+    def latest(self) -> Committed:
+        """Load the latest commit. The result is the same object for as long as the commit is.
+
+        It is not for several threads at once.
+        """
+
+    @abstractmethod
+    def record(self, definition: Definition | None) -> None:
+        """Commit the table property that describes its row objects, or remove it."""
+
+    def places(self) -> tuple[str, ...]:
+        """Return what tells the table from a copy that has the same id."""
+        return ()
+
+    @abstractmethod
+    def catalog(self) -> TableCatalog: ...
