@@ -4,16 +4,19 @@ from collections.abc import Sequence
 
 from lakehouse_offload.model.predicate import Predicate
 from lakehouse_offload.model.source import FileTask, Source
+from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 
 
 class SomeFiles:
     """A source that has only the given tasks of another."""
 
-    def __init__(self, source: Source, tasks: Sequence[FileTask]) -> None:
+    def __init__(
+        self, source: Source, tasks: Sequence[FileTask], settings: Settings | None = None
+    ) -> None:
         self.name = source.name
         self.root = source.root
-        self.settings = source.settings
+        self.settings = settings or source.settings
         self.columns = source.columns
         self._source = source
         self._tasks = tasks
