@@ -21,15 +21,18 @@ class Exported:
 class Footer:
     """A parsed Parquet footer. Leaves are numbered depth first through `schema()`."""
 
-    def __init__(self, thrift: bytes, checksums: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, thrift: bytes, checksums: Sequence[int] | None = None, original: Footer | None = None
+    ) -> None:
         """Parse the bytes before the last eight of a file. `checksums`, one for each chunk,
-        vouch for a verbatim copy of it, whose `object_size` is 0."""
+        vouch for a verbatim copy of it, whose `object_size` is 0. Any copy is in the calendar of
+        its `original`."""
     @property
     def object_size(self) -> int | None:
         """The grid that our writer aligned this file to; None for files from other writers."""
     @property
     def schema_key(self) -> bytes:
-        """Equal for files whose `schema()` and `written_schema()` are equal."""
+        """Equal for files whose `schema()`, `written_schema()` and calendar are equal."""
     @property
     def memory_bytes(self) -> int: ...
     def schema(self) -> Exported:
@@ -40,6 +43,11 @@ class Footer:
         """Row count, first byte and end byte of each row group."""
     def checksums(self, row_group: int, stored: bytes) -> list[int]:
         """The checksum of each chunk, given the row group's bytes."""
+    def entry(self, key: str) -> str | None:
+        """The value of one of the footer's key-value entries."""
+    def legacy_leaves(self) -> list[bool]:
+        """Whether Spark wrote each leaf in its legacy calendar. Bounds and indexes that rebasing
+        would falsify are withheld."""
     def int96_leaves(self) -> list[bool]:
         """Whether each leaf is an INT96, which `schema()` gives as nanoseconds."""
     def leaf_sizes(self) -> list[tuple[int, int]]:

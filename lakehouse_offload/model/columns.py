@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import pyarrow as pa
 
@@ -10,6 +11,13 @@ from lakehouse_offload.settings import suggestion
 
 Path = tuple[str, ...]
 """A top-level column's name, then the names of the struct fields that lead to a value."""
+
+Dialect = Literal["exact", "spark", "pyarrow"]
+"""Whose rules find a column in a file and convert its values.
+
+`exact` matches names as they are, and changes no value. `spark` ignores the case of names, and
+rebases Spark's legacy calendar. `pyarrow` rebases it too, and casts any type as pyarrow does.
+"""
 
 FIELD_ID_KEY = b"PARQUET:field_id"
 MAX_SCHEMA_DEPTH = 64
@@ -30,6 +38,7 @@ class Column:
     default: pa.Scalar | None = None
     """The value in files that lack the column; null if there is none."""
     children: tuple["Column", ...] = ()
+    dialect: Dialect = "exact"
 
     @property
     def name(self) -> str:
@@ -69,11 +78,14 @@ def nested_type(like: pa.DataType, fields: Sequence[pa.Field]) -> pa.DataType:
     return pa.list_(*fields) if is_list(like) else pa.struct(fields)
 
 
-def columns_by_name(fields: Iterable[pa.Field]) -> tuple[Column, ...]:
+def columns_by_name(fields: Iterable[pa.Field], dialect: Dialect = "exact") -> tuple[Column, ...]:
     """Return columns that files hold under the same names."""
     return tuple(
         Column(
-            field, stored_names=(field.name,), children=columns_by_name(child_fields(field.type))
+            field,
+            stored_names=(field.name,),
+            children=columns_by_name(child_fields(field.type), dialect),
+            dialect=dialect,
         )
         for field in fields
     )

@@ -16,6 +16,9 @@ from lakehouse_offload.writing.statistics import LeafStatistics, file_statistics
 
 _CODECS = ("uncompressed", "snappy", "gzip", "brotli", "zstd", "lz4")
 _CODEC_ALIASES = {"none": "uncompressed", "lz4_raw": "lz4", "lz4raw": "lz4"}
+# Spark 3 refuses old dates in a file that names no Spark version, since it cannot tell their
+# calendar. From this version on, a file without a legacy marker is Gregorian throughout.
+_GREGORIAN_CALENDAR = {"org.apache.spark.version": "3.1.0"}
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,8 @@ class RowGroupFeed:
 def _new_writer(layout: FileLayout, schema: pa.Schema, object_bytes: int) -> _native.AlignedWriter:
     stored = pa.schema(map(_stored_field, layout.columns, schema))
     template = pa.BufferOutputStream()
-    pq.ParquetWriter(template, stored, store_decimal_as_integer=True).close()
+    with pq.ParquetWriter(template, stored, store_decimal_as_integer=True) as empty:
+        empty.add_key_value_metadata(_GREGORIAN_CALENDAR)
     paths = (tuple(column.name for column in lineage) for lineage in leaves_of(layout.columns))
     return _native.AlignedWriter(
         template.getvalue().to_pybytes(),

@@ -7,7 +7,7 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, BooleanArray};
 use arrow_buffer::BooleanBuffer;
 use arrow_ipc::convert::try_schema_from_ipc_buffer;
-use arrow_schema::{DataType, Schema};
+use arrow_schema::{DataType, Schema, TimeUnit};
 use arrow_select::{concat::concat, filter::filter};
 use offload_protocol::{Column, Request, Source, SourceKind};
 use parquet::file::metadata::ParquetMetaDataReader;
@@ -143,6 +143,11 @@ impl Columns {
 fn target_of<'a>(leaf: u32, source: &Source, target: &'a DataType) -> Option<&'a DataType> {
     if source.kind == SourceKind::Leaf {
         return source.leaves.contains(&leaf).then_some(target);
+    }
+    if source.kind == SourceKind::Cast {
+        // pyarrow reads INT96 as nanoseconds. Other types ignore this hint.
+        const NANOSECONDS: &DataType = &DataType::Timestamp(TimeUnit::Nanosecond, None);
+        return source.leaves.contains(&leaf).then_some(NANOSECONDS);
     }
     let mut children = source.children.iter().zip(children_of(target));
     children.find_map(|(child, field)| target_of(leaf, child, field.data_type()))

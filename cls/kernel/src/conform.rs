@@ -12,6 +12,8 @@ use arrow_schema::{DataType, FieldRef, Fields};
 use arrow_select::take::take;
 use offload_protocol::{Source, SourceKind};
 
+use crate::calendar::rebase;
+use crate::cast::{as_pyarrow, exactly};
 use crate::{Error, Result};
 
 pub struct Conformer {
@@ -32,8 +34,18 @@ impl Conformer {
             return self.repeat(source.constant as usize, target, rows);
         }
         let stored = stored.ok_or_else(mismatch)?;
+        let constant = || self.constants.get(source.constant as usize).ok_or_else(mismatch);
+        let named = |error| Error::invalid(format!("column {:?}: {error}", source.stored_name));
         match (source.kind, target, &source.children[..]) {
-            (SourceKind::Leaf, ..) => promote(stored, target),
+            (SourceKind::Leaf, ..) => promote(stored, target).map_err(named),
+            (SourceKind::Exact, ..) => exactly(stored, target).map_err(named),
+            (SourceKind::Cast, ..) => promote(stored, constant()?.data_type())
+                .and_then(|written| as_pyarrow(&written, target))
+                .map_err(named),
+            (SourceKind::Legacy, _, [conversion]) => {
+                let rebased = rebase(stored, constant()?).map_err(named)?;
+                self.conform(conversion, Some(&rebased), target, rows)
+            }
             (SourceKind::Struct, DataType::Struct(fields), children) => {
                 let stored = stored.as_struct_opt().ok_or_else(mismatch)?;
                 let child = |source: &Source, _| stored.column_by_name(&source.stored_name);

@@ -17,6 +17,8 @@ use crate::{Error, Result};
 pub struct Footer {
     pub metadata: ParquetMetaData,
     pub seal: Option<Seal>,
+    /// For each leaf, whether Spark wrote it in its legacy calendar.
+    pub legacy_leaves: Vec<bool>,
     /// The number of each top-level field's first leaf.
     first_leaves: Vec<usize>,
 }
@@ -29,7 +31,9 @@ impl Footer {
         for leaf in (0..schema.num_columns()).rev() {
             first_leaves[schema.get_column_root_idx(leaf)] = leaf;
         }
-        Ok(Self { seal: Seal::of_file(&metadata), metadata, first_leaves })
+        let seal = Seal::of_file(&metadata);
+        let footer = Self { seal, metadata, first_leaves, legacy_leaves: Vec::new() };
+        Ok(Self { legacy_leaves: footer.marked_legacy(), ..footer })
     }
 
     pub fn schema(&self) -> &SchemaDescriptor {

@@ -32,8 +32,9 @@ impl Footer {
         input: &mut dyn Input,
     ) -> Result<bool> {
         let chunk = self.metadata.row_group(row_group).column(leaf);
-        let (Some(offset), Some(length)) =
-            (chunk.bloom_filter_offset(), chunk.bloom_filter_length())
+        let (unchanged, _) = self.survives_rebase(leaf, chunk.statistics());
+        let (Some(offset), Some(length), true) =
+            (chunk.bloom_filter_offset(), chunk.bloom_filter_length(), unchanged)
         else {
             return Ok(true);
         };
@@ -62,8 +63,9 @@ impl Footer {
         let chunk = group.column(leaf);
         let ordered =
             chunk.statistics().is_some_and(|statistics| self.is_ordered(leaf, statistics));
+        let (unchanged, _) = self.survives_rebase(leaf, chunk.statistics());
         let (Some(bounds), Some(offsets), true) =
-            (chunk.column_index_range(), chunk.offset_index_range(), ordered)
+            (chunk.column_index_range(), chunk.offset_index_range(), ordered && unchanged)
         else {
             return Ok(Vec::new());
         };

@@ -1,6 +1,8 @@
 //! Scans one Parquet row group from byte ranges. The same code runs in the client and in an OSD's
 //! workers; only the [`Input`] differs.
 
+mod calendar;
+mod cast;
 mod chunks;
 mod columns;
 mod conform;
@@ -21,6 +23,7 @@ mod thin;
 mod unzstd;
 mod values;
 
+pub use cast::PYARROW_CAST;
 pub use chunks::Input;
 pub use decode::map_leaves;
 pub use error::{Error, Result};

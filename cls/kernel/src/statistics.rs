@@ -23,11 +23,13 @@ impl Footer {
             let of_groups = groups.iter().map(|group| group.column(leaf).statistics());
             of_groups.map(|statistics| Some(statistics.is_some_and(test))).collect()
         };
-        let misordered = holds(&|statistics| !self.is_ordered(leaf, statistics));
-        let attained = holds(&|statistics| statistics.min_is_exact() && statistics.max_is_exact());
+        let survives = |of: &Statistics| self.survives_rebase(leaf, Some(of));
+        let bad_lower = holds(&|of| !(self.is_ordered(leaf, of) && survives(of).0));
+        let bad_upper = holds(&|of| !(self.is_ordered(leaf, of) && survives(of).1));
+        let attained = holds(&|of| of.min_is_exact() && of.max_is_exact() && survives(of).0);
         Ok(RecordBatch::try_from_iter_with_nullable([
-            ("lower", nullif(&converter.row_group_mins(groups)?, &misordered)?, true),
-            ("upper", nullif(&converter.row_group_maxes(groups)?, &misordered)?, true),
+            ("lower", nullif(&converter.row_group_mins(groups)?, &bad_lower)?, true),
+            ("upper", nullif(&converter.row_group_maxes(groups)?, &bad_upper)?, true),
             ("null_count", Arc::new(converter.row_group_null_counts(groups)?) as ArrayRef, true),
             ("nan_count", Arc::new(converter.row_group_nan_counts(groups)?), true),
             ("attained", Arc::new(attained), true),

@@ -1,8 +1,8 @@
 //! Arrow data to and from Python through the C data interface, which ties us to no pyarrow version.
 
 use arrow_array::ffi::{FFI_ArrowArray, FFI_ArrowSchema, from_ffi};
-use arrow_array::{Array, RecordBatch, RecordBatchOptions, StructArray};
-use arrow_schema::Schema;
+use arrow_array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, StructArray};
+use arrow_schema::{DataType, Field, Schema};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
@@ -35,6 +35,19 @@ impl Exported {
         let array = FFI_ArrowArray::new(&StructArray::from(self.0.clone()).into_data());
         Ok((self.__arrow_c_schema__(py)?, PyCapsule::new_with_value(py, array, c"arrow_array")?))
     }
+}
+
+/// Cast with pyarrow's default checks.
+pub fn pyarrow_cast(array: &ArrayRef, target: &DataType) -> offload_kernel::Result<ArrayRef> {
+    let batch = Exported(RecordBatch::try_from_iter_with_nullable([("", array.clone(), true)])?);
+    let schema = Exported::from(Schema::new(vec![Field::new("", target.clone(), true)]));
+    let cast = Python::attach(|py| {
+        let pyarrow = py.import("pyarrow")?;
+        let schema = pyarrow.call_method1("schema", (schema,))?;
+        let batch = pyarrow.call_method1("record_batch", (batch,))?;
+        import_batch(&batch.call_method1("cast", (schema,))?)
+    })?;
+    Ok(cast.column(0).clone())
 }
 
 pub fn import_batch(batch: &Bound<PyAny>) -> PyResult<RecordBatch> {

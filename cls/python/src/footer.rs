@@ -31,11 +31,19 @@ enum PythonKey {
 #[pymethods]
 impl Footer {
     #[new]
-    #[pyo3(signature = (thrift, checksums = None))]
-    fn new(py: Python, thrift: &[u8], checksums: Option<Vec<u64>>) -> PyResult<Self> {
+    #[pyo3(signature = (thrift, checksums = None, original = None))]
+    fn new(
+        py: Python,
+        thrift: &[u8],
+        checksums: Option<Vec<u64>>,
+        original: Option<&Self>,
+    ) -> PyResult<Self> {
         let mut parsed = py.detach(|| guarded(|| footer::Footer::parse(thrift)))?;
         if let Some(checksums) = checksums {
             parsed.seal = Some(Seal { object_size: 0, checksums });
+        }
+        if let Some(original) = original {
+            parsed.legacy_leaves.clone_from(&original.parsed.legacy_leaves);
         }
         Ok(Self { parsed, leaf_types: OnceLock::new() })
     }
@@ -49,10 +57,10 @@ impl Footer {
     fn schema_key(&self) -> PyResult<Vec<u8>> {
         let roots: Vec<_> = (0..self.parsed.schema().root_schema().get_fields().len()).collect();
         let mut key = guarded(|| self.parsed.encode_schema(&roots))?;
-        let entries =
-            self.parsed.metadata.file_metadata().key_value_metadata().into_iter().flatten();
-        let written = entries.filter(|entry| entry.key == ARROW_SCHEMA_META_KEY);
-        key.extend(written.flat_map(|entry| &entry.value).flat_map(|value| value.bytes()));
+        key.extend(self.parsed.legacy_leaves.iter().map(|&is_legacy| u8::from(is_legacy)));
+        for name in [ARROW_SCHEMA_META_KEY, "org.apache.spark.timeZone"] {
+            key.extend(self.parsed.entry(name).unwrap_or("").bytes());
+        }
         Ok(key)
     }
 
@@ -96,6 +104,14 @@ impl Footer {
                 Ok(bytes.map(checksum).collect())
             })
         })
+    }
+
+    fn entry(&self, key: &str) -> Option<&str> {
+        self.parsed.entry(key)
+    }
+
+    fn legacy_leaves(&self) -> Vec<bool> {
+        self.parsed.legacy_leaves.clone()
     }
 
     fn int96_leaves(&self) -> Vec<bool> {

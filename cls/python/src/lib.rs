@@ -32,6 +32,7 @@ fn guarded<T>(work: impl FnOnce() -> offload_kernel::Result<T>) -> PyResult<T> {
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     // Panics become exceptions, so they need not be printed too.
     std::panic::set_hook(Box::new(|_| {}));
+    offload_kernel::PYARROW_CAST.get_or_init(|| arrow::pyarrow_cast);
     module.add("NativeError", module.py().get_type::<NativeError>())?;
     module.add("ChecksumError", module.py().get_type::<ChecksumError>())?;
     module.add("RangeError", module.py().get_type::<RangeError>())?;

@@ -61,13 +61,12 @@ def _column(field: pa.Field, column_mapping: str) -> Column:
     children = _children(field.type, column_mapping)
     metadata = field.metadata or {}
     if column_mapping == "none":
-        # Delta's names ignore case, and the files of converted Hive tables use lower case.
-        names = tuple(dict.fromkeys([field.name, field.name.lower(), field.name.upper()]))
-        return Column(field, stored_names=names, children=children)
+        return Column(field, stored_names=(field.name,), children=children, dialect="spark")
     if _PHYSICAL_NAME not in metadata or (column_mapping == "id" and _FIELD_ID not in metadata):
         raise UnreadableError(f"the table maps its columns, but has no mapping for {field.name!r}")
     field_id = int(metadata[_FIELD_ID]) if column_mapping == "id" else None
-    return Column(field, field_id, (metadata[_PHYSICAL_NAME].decode(),), children=children)
+    name = metadata[_PHYSICAL_NAME].decode()
+    return Column(field, field_id, (name,), children=children, dialect="spark")
 
 
 def _children(kind: pa.DataType, column_mapping: str) -> tuple[Column, ...]:
@@ -77,6 +76,11 @@ def _children(kind: pa.DataType, column_mapping: str) -> tuple[Column, ...]:
         is_variant = kind.names == ["metadata", "value"] and not any(f.metadata for f in fields)
         return columns_of(fields, "none" if is_variant else column_mapping)
     return tuple(
-        Column(field, stored_names=(field.name,), children=_children(field.type, column_mapping))
+        Column(
+            field,
+            stored_names=(field.name,),
+            children=_children(field.type, column_mapping),
+            dialect="spark",
+        )
         for field in fields
     )

@@ -19,6 +19,10 @@ _FLOAT32_ERROR = 2.0**-23
 _SMALLEST_FLOAT32 = 2.0**-149
 _MINUTE_MICROSECONDS = 60 * 10**6
 _LAST_OFFSET_WITH_SECONDS = 3 * 365 * 86_400 * 10**6
+_DAY_MICROSECONDS = 86_400 * 10**6
+_FIRST_GREGORIAN_DAY = -141_427
+_YEAR_1900_DAY = -25_567
+_CENTURY_DAYS = 36_524
 
 _Values = Sequence[Any]
 
@@ -46,6 +50,7 @@ class LogStatistics:
         all_null = nulls is not None and nulls == self._row_counts[file]
         all_null = all_null and lower is None and upper is None
         exact = (pa.types.is_integer(kind) or pa.types.is_date(kind)) and not has_deletes
+        exact = exact and not (lower is not None and _calendar_slack(kind, lower))
         return Bounds(
             None if lower is None else self._widened(kind, lower, -1),
             None if upper is None else self._widened(kind, upper, +1),
@@ -102,8 +107,21 @@ class LogStatistics:
             if kind.scale == 0 and abs(bound) in (2**63, 2**63 - 1):
                 return None  # deltalake clamps whole numbers to 64 bits.
             slack = 1 + abs(bound) // 10**14  # Written as a double.
-        widened: Value = bound + direction * slack
+        widened: Value = bound + direction * (slack + _calendar_slack(kind, bound))
         return widened
+
+
+def _calendar_slack(kind: pa.DataType, bound: Any) -> int:
+    """Return how far a bound is off if it was taken from values in Spark's legacy calendar.
+
+    The log does not say. The calendars are ten days apart in 1582, and drift by less than a day
+    in a century. Until 1900, a time zone can add another day.
+    """
+    if pa.types.is_date(kind) and bound < _FIRST_GREGORIAN_DAY:
+        return int(10 - bound // _CENTURY_DAYS)
+    if pa.types.is_timestamp(kind) and (day := bound // _DAY_MICROSECONDS) < _YEAR_1900_DAY + 2:
+        return int(12 - day // _CENTURY_DAYS) * _DAY_MICROSECONDS
+    return 0
 
 
 def _above_prefix(text: bytes) -> bytes:

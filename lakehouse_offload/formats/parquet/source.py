@@ -51,7 +51,7 @@ class ParquetSource:
         except (OSError, pa.ArrowException) as error:
             raise UnreadableError(f"cannot read {self.name} as Parquet: {error}") from error
         self.schema = pa.schema(map(_without_list_views, found.schema), found.schema.metadata)
-        self.columns = columns_by_name(map(_decoded, self.schema))
+        self.columns = columns_by_name(map(_decoded, self.schema), "pyarrow")
         sizes = {info.path: info.size for info in listed}
         self._tasks = [self._task(file, sizes.get(file.path, 0)) for file in found.get_fragments()]
 

@@ -38,7 +38,7 @@ class Binding:
             if path not in positions:
                 positions[path] = len(columns)
                 columns.append((_only(table_columns, path), len(path) - 1))
-        resolver = Resolver(parquet.location, parquet.schema, partition_paths)
+        resolver = Resolver(parquet, partition_paths)
         origins = [(*resolver.resolve(column), depth) for column, depth in columns]
         schema = schema_of(column for column, _ in columns).serialize().to_pybytes()
         with decoding(parquet.location):

@@ -37,12 +37,18 @@ class ParquetFile:
     """What a footer says. It holds no open file."""
 
     def __init__(
-        self, location: str, thrift: bytes, checksums: Sequence[int] | None = None
+        self,
+        location: str,
+        thrift: bytes,
+        checksums: Sequence[int] | None = None,
+        original: _native.Footer | None = None,
     ) -> None:
         self.location = location
         with decoding(location):
-            self.native: _native.Footer = _parsed(thrift, checksums)
+            self.native: _native.Footer = _parsed(thrift, checksums, original)
             self.schema_key = self.native.schema_key
+        self.original = original or self.native
+        """For a copy, the footer of its file, which says what the stored values mean."""
         self.row_groups: list[RowGroup] = []
         self.row_count = 0
         for index, (row_count, start, end) in enumerate(self.native.row_groups()):
@@ -107,9 +113,11 @@ def thrift_of(tail: bytes) -> bytes:
     return tail[-_footer_bytes(tail) : -_TRAILER_BYTES]
 
 
-def _parsed(thrift: bytes, checksums: Sequence[int] | None) -> _native.Footer:
+def _parsed(
+    thrift: bytes, checksums: Sequence[int] | None, original: _native.Footer | None
+) -> _native.Footer:
     try:
-        return _native.Footer(thrift, checksums)
+        return _native.Footer(thrift, checksums, original)
     except _native.NativeError as refusal:
         # Some writers, such as Dremio, put fields of their own under numbers that the format
         # has since taken. arrow-rs refuses them; pyarrow skips them, and writes a clean footer.
@@ -121,7 +129,7 @@ def _parsed(thrift: bytes, checksums: Sequence[int] | None) -> _native.Footer:
             pq.read_metadata(pa.BufferReader(framed)).write_metadata_file(clean)
         except (pa.ArrowException, OSError):
             raise refusal from None
-        return _native.Footer(thrift_of(clean.getvalue().to_pybytes()), checksums)
+        return _native.Footer(thrift_of(clean.getvalue().to_pybytes()), checksums, original)
 
 
 def _footer_bytes(tail: bytes) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -9,6 +10,15 @@ import pyarrow as pa
 from lakehouse_offload.errors import UnreadableError
 from lakehouse_offload.model.columns import FIELD_ID_KEY, Column, Path, child_fields, is_list
 from lakehouse_offload.model.values import is_bytes, storage_type
+from lakehouse_offload.scan.plan.conversions import (
+    is_promotion,
+    leaf_types,
+    legacy_zone,
+    nest_alike,
+    pyarrow_leaf_types,
+    table_conversion,
+)
+from lakehouse_offload.scan.plan.footer import ParquetFile
 
 
 class Origin(NamedTuple):
@@ -47,73 +57,86 @@ class Siblings:
     def __init__(self, fields: Sequence[pa.Field], first_leaf: int = 0) -> None:
         self.fields: list[StoredField] = []
         self._by_id: dict[int, StoredField] = {}
-        self._by_name: dict[str, StoredField] = {}
+        self._by_lower_name: dict[str, list[StoredField]] = {}
         for position, field in enumerate(fields):
             stored = StoredField(field, position, first_leaf)
             self.fields.append(stored)
-            self._by_name.setdefault(field.name, stored)
+            self._by_lower_name.setdefault(field.name.lower(), []).append(stored)
             if (field_id := _id_of(field)) is not None:
                 self._by_id[field_id] = stored
-            first_leaf += _leaf_count(field.type)
+            first_leaf += len(leaf_types(field.type)) if field.type.num_fields else 1
 
     def find(self, column: Column) -> StoredField | None:
+        return next(iter(self.matches(column)), None)
+
+    def matches(self, column: Column) -> list[StoredField]:
+        """Return the fields that may hold a column."""
         if column.field_id in self._by_id:
-            return self._by_id[column.field_id]
+            return [self._by_id[column.field_id]]
         for name in column.stored_names:
-            stored = self._by_name.get(name)
-            # A field with another id is another column, whatever its name.
-            if stored and (column.field_id is None or _id_of(stored.field) is None):
-                return stored
-        return None
+            if named := [
+                stored
+                for stored in self._by_lower_name.get(name.lower(), ())
+                if column.dialect == "spark" or stored.field.name == name
+                # A field with another id is another column, whatever its name.
+                if column.field_id is None or _id_of(stored.field) is None
+            ]:
+                return named
+        return []
 
 
 class Resolver:
     """Resolves columns one by one, collecting the constants and leaves that they come to."""
 
-    def __init__(self, location: str, schema: pa.Schema, partition_paths: Collection[Path]) -> None:
-        self._location = location
-        self._fields = Siblings(list(schema))
+    def __init__(self, parquet: ParquetFile, partition_paths: Collection[Path]) -> None:
+        self._parquet = parquet
+        self._fields = Siblings(list(parquet.schema))
         self._partition_paths = partition_paths
+        self._is_legacy = parquet.original.legacy_leaves()
+        self._is_int96 = parquet.original.int96_leaves()
         self.constants: list[tuple[Path, Column]] = []
         self.leaves: dict[Path, int] = {}
-        """The file's leaf for each primitive column outside lists and maps."""
+        """The file's leaf for each primitive column whose statistics hold for the values read."""
         self.unconverted_leaves: dict[Path, int] = {}
         """Those whose stored values are the values read, so that the file's indexes apply."""
 
     def resolve(self, column: Column) -> tuple[int | None, Origin]:
         """Return the position of a column's top-level field in the file, and its origin."""
-        stored = self._fields.find(column)
+        stored = self._find(self._fields, column)
         origin = self._origin(column, stored, (column.name,), stored.first_leaf if stored else 0)
         return (stored.position if stored and origin.kind != "Constant" else None), origin
 
+    def _find(self, siblings: Siblings, column: Column) -> StoredField | None:
+        matches = siblings.matches(column)
+        if len(matches) > 1 and column.dialect == "spark":
+            names = " and ".join(repr(stored.field.name) for stored in matches)
+            raise UnreadableError(
+                f"the column {column.name!r} is ambiguous in {self._parquet.location}, "
+                f"which holds {names}: Delta's names ignore case"
+            )
+        return next(iter(matches), None)
+
     def _origin(self, column: Column, stored: StoredField | None, path: Path, base: int) -> Origin:
         target = storage_type(column.type)
-        only_nulls = pa.types.is_null(target)
+        # A table declares such a column empty. In a folder, only the first file's is.
+        only_nulls = pa.types.is_null(target) and (
+            column.dialect != "pyarrow" or stored is None or stored.field.type == target
+        )
         if stored is None or only_nulls or path in self._partition_paths:
             lacks_value = column.default is None and path not in self._partition_paths
             if lacks_value and not only_nulls and not column.field.nullable:
                 raise UnreadableError(
-                    f"{self._location} lacks the required column {'.'.join(path)!r}"
+                    f"{self._parquet.location} lacks the required column {'.'.join(path)!r}"
                 )
-            self.constants.append((path, column))
-            return Origin("Constant", constant=len(self.constants) - 1)
-        name, found = stored.field.name, stored.field.type
-        if not _can_read_as(found, target):
-            raise UnreadableError(
-                f"{self._location} holds {'.'.join(path)!r} as {found}, "
-                f"which cannot be read as {target}"
-            )
-        if not pa.types.is_nested(found):
-            self.leaves[path] = stored.first_leaf
-            if found == target or any(
-                is_(found) and is_(target) for is_ in (is_bytes, pa.types.is_signed_integer)
-            ):
-                self.unconverted_leaves[path] = stored.first_leaf
-            return Origin("Leaf", name, [stored.first_leaf - base])
+            return Origin("Constant", constant=self._constant(path, column))
+        if not nest_alike(stored.field.type, target):
+            return self._converted(column, stored, path, base)
         siblings = stored.children()
         is_struct = isinstance(target, pa.StructType)
         matches = (
-            [siblings.find(child) for child in column.children] if is_struct else siblings.fields
+            [self._find(siblings, child) for child in column.children]
+            if is_struct
+            else siblings.fields
         )
         children = [
             self._origin(child, match, (*path, child.name), base)
@@ -124,35 +147,60 @@ class Resolver:
         needs_shape = all(constant) if is_struct else any(constant)
         leaves = [leaf - base for leaf in stored.leaves_for_shape()] if needs_shape else []
         kind = "Struct" if is_struct else "List" if is_list(target) else "Map"
-        return Origin(kind, name, leaves, children=children)
+        return Origin(kind, stored.field.name, leaves, children=children)
+
+    def _converted(self, column: Column, stored: StoredField, path: Path, base: int) -> Origin:
+        """Return the origin of a field that is converted as a whole, as primitives are."""
+        found, target, leaf = stored.field.type, storage_type(column.type), stored.first_leaf
+        leaves = range(leaf, leaf + len(leaf_types(found)))
+        is_legacy = any(self._is_rebased(column, number) for number in leaves)
+        kind, written = table_conversion(found, target), found
+        if column.dialect == "pyarrow":
+            if not found.num_fields:
+                written = self._pyarrow_types[leaf]
+            if self._is_int96[leaf] and not found.num_fields:
+                written = pa.timestamp("us" if is_legacy else "ns")
+            kind = "Leaf" if is_promotion(written, target) else "Cast"
+        if kind is None or pa.types.is_null(target) or (is_legacy and found.num_fields):
+            raise UnreadableError(
+                f"{self._parquet.location} holds {'.'.join(path)!r} as {found}, "
+                f"which cannot be read as {target}"
+            )
+        origin = Origin(kind, stored.field.name, [number - base for number in leaves])
+        if kind == "Cast":
+            origin = origin._replace(constant=self._constant((), Column(pa.field("", written))))
+        elif kind == "Leaf":
+            self.leaves[path] = leaf
+            if found == target or any(
+                is_(found) and is_(target) for is_ in (is_bytes, pa.types.is_signed_integer)
+            ):
+                self.unconverted_leaves[path] = leaf
+        if not is_legacy:
+            return origin
+        zone = legacy_zone(self._parquet.original)
+        constant = self._constant((), Column(pa.field("", zone.type), default=zone))
+        return origin._replace(kind="Legacy", constant=constant, children=[origin])
+
+    def _is_rebased(self, column: Column, leaf: int) -> bool:
+        """Spark rebases dates and instants. Timestamps without a zone came after its calendar."""
+        if column.dialect == "exact" or not self._is_legacy[leaf]:
+            return False
+        stored = self._pyarrow_types[leaf]
+        if pa.types.is_date(stored):
+            return True
+        if column.dialect == "spark":
+            return bool(getattr(column.type, "tz", None))
+        return self._is_int96[leaf] or bool(stored.tz)
+
+    @cached_property
+    def _pyarrow_types(self) -> list[pa.DataType]:
+        return pyarrow_leaf_types(self._parquet.schema, self._parquet.original)
+
+    def _constant(self, path: Path, column: Column) -> int:
+        self.constants.append((path, column))
+        return len(self.constants) - 1
 
 
 def _id_of(field: pa.Field) -> int | None:
     text = (field.metadata or {}).get(FIELD_ID_KEY)
     return None if text is None or int(text) < 0 else int(text)
-
-
-def _leaf_count(kind: pa.DataType) -> int:
-    return sum(_leaf_count(child.type) for child in child_fields(kind)) if kind.num_fields else 1
-
-
-def _can_read_as(stored: pa.DataType, target: pa.DataType) -> bool:
-    types = pa.types
-    if types.is_null(stored) or stored == target:
-        return True
-    if types.is_integer(stored):
-        numeric = (types.is_integer, types.is_floating, types.is_decimal, types.is_temporal)
-        return any(test(target) for test in numeric)
-    if types.is_date(stored):
-        return bool(types.is_date(target) or types.is_timestamp(target))
-    families = (
-        is_bytes,
-        is_list,
-        types.is_struct,
-        types.is_map,
-        types.is_floating,
-        types.is_decimal,
-        types.is_timestamp,
-        types.is_time,
-    )
-    return any(family(stored) and family(target) for family in families)

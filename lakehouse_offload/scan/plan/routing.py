@@ -46,7 +46,7 @@ def route_of(file: StoredFile, settings: Settings, reads_nanoseconds: bool = Fal
         return Route(own.parquet, error) if isinstance(own.placement, NotOnCephError) else own
     if copy is None or (copy.truncates_nanoseconds and reads_nanoseconds):
         return own
-    parquet = ParquetFile(file.location, copy.footer, copy.checksums)
+    parquet = ParquetFile(file.location, copy.footer, copy.checksums, own.parquet.native)
     # Results take their layout from the file's writer, whichever side reads it.
     parquet.written_schema = own.parquet.written_schema
     parquet.schema_key += own.parquet.schema_key
