@@ -11,7 +11,6 @@ from pyiceberg.utils.config import Config
 from lakehouse_offload.errors import UnreadableError
 from lakehouse_offload.storage.s3_access import S3Access
 
-_ADDRESS_NAMES = ("endpoint", "region", "force-virtual-addressing")
 _IDENTITY_NAMES = ("access-key-id", "role-arn", "signer", "profile-name")
 
 
@@ -28,21 +27,17 @@ class StoreAddress:
 
     @classmethod
     def of_iceberg(cls, properties: Mapping[str, Any], catalog: str | None) -> "StoreAddress":
-        public = {k: v for k, v in properties.items() if k.partition(".")[2] in _ADDRESS_NAMES}
-        return cls._of(S3Access.from_iceberg(public), catalog, properties.get("s3.anonymous"))
+        return cls._of(S3Access.from_iceberg(properties), catalog)
 
     @classmethod
     def of_delta(cls, storage_options: Mapping[str, str]) -> "StoreAddress":
-        options = {key.lower().removeprefix("aws_"): text for key, text in storage_options.items()}
-        public = {k: v for k, v in options.items() if "sse_" not in k and "role_arn" not in k}
-        return cls._of(S3Access.from_delta(public), None, options.get("skip_signature"))
+        return cls._of(S3Access.from_delta(storage_options), None)
 
     @classmethod
-    def _of(cls, access: S3Access, catalog: str | None, anonymous: object) -> "StoreAddress":
+    def _of(cls, access: S3Access, catalog: str | None) -> "StoreAddress":
         endpoint = access.endpoint or os.environ.get("AWS_ENDPOINT_URL")
         region = access.region or os.environ.get("AWS_REGION")
-        is_anonymous = str(anonymous).lower() in ("true", "1")
-        return cls(catalog, _plain(endpoint), region, access.virtual_addressing, is_anonymous)
+        return cls(catalog, _plain(endpoint), region, access.virtual_addressing, access.anonymous)
 
     def section(self) -> dict[str, Any]:
         """Return what this process's .pyiceberg.yaml and PYICEBERG_* variables say."""

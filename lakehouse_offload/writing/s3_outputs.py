@@ -8,13 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-import boto3
-from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
-from botocore.handlers import validate_bucket_name
 
 from lakehouse_offload.ceph.connection import is_configured
-from lakehouse_offload.errors import InvalidInputError, NotOffloadableError
+from lakehouse_offload.errors import NotOffloadableError
 from lakehouse_offload.placement.rgw import Striping, rgw_striping
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.s3_access import S3Access, split_s3
@@ -27,7 +24,6 @@ from lakehouse_offload.writing.output_store import (
 )
 
 if TYPE_CHECKING:
-    from mypy_boto3_s3 import S3Client
     from mypy_boto3_s3.type_defs import CompletedPartTypeDef
 
 _LEAST_PART_BYTES = 16 << 20
@@ -35,8 +31,8 @@ _LEAST_PART_BYTES = 16 << 20
 
 class S3Store(OutputStore):
     def __init__(self, access: S3Access, settings: Settings | None) -> None:
-        self._client = _client(access)
-        self._upload_options = access.upload_options
+        self._client = access.client()
+        self._upload_options = dict(access.upload_options)
         self._settings = settings
         self._stripings: dict[str, Striping] = {}
         self._lock = threading.Lock()
@@ -179,34 +175,6 @@ class _S3Output(OutputFile):
                     self._store.abort_upload(upload)
         if self._may_exist:
             self._store.delete(self.location)
-
-
-def _client(access: S3Access) -> "S3Client":
-    config = Config(
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-        s3={"addressing_style": "virtual" if access.virtual_addressing else "auto"},
-        proxies=dict.fromkeys(("http", "https"), access.proxy) if access.proxy else None,
-        connect_timeout=10,
-        retries={"mode": "standard"},
-        max_pool_connections=32,
-    )
-    try:
-        client = boto3.Session(profile_name=access.profile).client(
-            "s3",
-            endpoint_url=access.endpoint,
-            region_name=access.region,
-            aws_access_key_id=access.access_key,
-            aws_secret_access_key=access.secret_key,
-            aws_session_token=access.session_token,
-            verify=False if access.allow_invalid_certificates else None,
-            config=config,
-        )
-    except (BotoCoreError, ValueError) as error:
-        raise InvalidInputError(f"the S3 settings are not usable: {error}") from error
-    # Ceph names the buckets of other tenants `tenant:bucket`, which AWS's rule forbids.
-    client.meta.events.unregister("before-parameter-build.s3", validate_bucket_name)
-    return client
 
 
 @contextmanager

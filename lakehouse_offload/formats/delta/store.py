@@ -1,6 +1,5 @@
 """Where a Delta table's files lie, and how to open them with the table's storage options."""
 
-import os
 import re
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -13,10 +12,9 @@ from lakehouse_offload.errors import UnsupportedError
 from lakehouse_offload.formats.delta.host import filesystem_at
 from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import StoredFile, open_file
-from lakehouse_offload.storage.s3_access import S3Access, delta_options
+from lakehouse_offload.storage.s3_access import S3Access, delta_options, split_s3
 from lakehouse_offload.storage.withheld import Withheld
 
-_S3_ENVIRONMENT = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT", "AWS_REGION", "AWS_DEFAULT_REGION")
 _ABSOLUTE = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):/")
 
 
@@ -47,7 +45,7 @@ class TableStore:
         if location.startswith("/") and self.root.startswith("/"):
             return fs.LocalFileSystem(), location
         if location.startswith("s3://") and self.root.startswith("s3://") and self._s3:
-            return self._s3, location.removeprefix("s3://")
+            return self._s3.filesystem(split_s3(location)[0]), location.removeprefix("s3://")
         if location.startswith(f"{self.root}/"):
             return self._other, location.removeprefix(f"{self.root}/")
         # Any writer of the log could otherwise point the caller's credentials anywhere.
@@ -60,8 +58,11 @@ class TableStore:
         return open_file(location, *self.resolve(location))
 
     @cached_property
-    def _s3(self) -> fs.FileSystem | None:
-        return _s3_filesystem(self._options)
+    def _s3(self) -> S3Access | None:
+        """None for options that only deltalake's own client can follow."""
+        access = S3Access.from_delta(self._options)
+        unusual = access.profile or access.role_arn or access.has_customer_key
+        return None if unusual or access.allow_invalid_certificates else access
 
     @cached_property
     def _other(self) -> fs.FileSystem:
@@ -71,29 +72,6 @@ class TableStore:
 def _own_options(address: StoreAddress, root: str) -> dict[str, str]:
     """Other stores than S3 take this process's credentials from its environment by themselves."""
     return delta_options(address.properties()) if root.startswith("s3://") else {}
-
-
-def _s3_filesystem(storage_options: Mapping[str, str]) -> fs.S3FileSystem | None:
-    """Return pyarrow's S3 client for these options. None if only deltalake's can follow them."""
-    inherited = {name: os.environ[name] for name in _S3_ENVIRONMENT if name in os.environ}
-    given = {key.upper().removeprefix("AWS_") for key in storage_options}
-    if given & {"ENDPOINT", "ENDPOINT_URL"}:
-        inherited.pop("AWS_ENDPOINT_URL", None)
-    try:
-        access = S3Access.from_delta({**inherited, **storage_options})
-    except UnsupportedError:
-        return None
-    if access.profile or access.allow_invalid_certificates or "SKIP_SIGNATURE" in given:
-        return None
-    return fs.S3FileSystem(
-        endpoint_override=access.endpoint,
-        region=access.region or "us-east-1",
-        access_key=access.access_key,
-        secret_key=access.secret_key,
-        session_token=access.session_token,
-        proxy_options=access.proxy,
-        force_virtual_addressing=access.virtual_addressing,
-    )
 
 
 def _location(uri: str) -> str:
