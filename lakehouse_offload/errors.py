@@ -1,11 +1,18 @@
 """The errors and the warning that this package raises."""
 
+import re
 from functools import cache
 from typing import Any
+
+_COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class OffloadError(Exception):
     """Base of every error that this package raises."""
+
+    def __str__(self) -> str:
+        # Many of our messages quote deltalake's, which are coloured.
+        return _COLOUR_CODES.sub("", Exception.__str__(self))
 
 
 class InvalidInputError(OffloadError, ValueError):
@@ -74,7 +81,7 @@ def _both(ours: type, theirs: type) -> type:
     members = {
         "__module__": ours.__module__,
         "__init__": initialise,
-        "__str__": Exception.__str__,
+        "__str__": OffloadError.__str__,
         "__repr__": Exception.__repr__,
         "__reduce__": reduce,
     }

@@ -33,8 +33,7 @@ def print_line(text: str = "") -> None:
 
 
 def print_problem(kind: str, message: str) -> None:
-    # deltalake colours its messages.
-    lines = "\n".join(map(printable, click.unstyle(message).splitlines()))
+    lines = "\n".join(map(printable, message.splitlines()))
     click.echo(f"{kind}: {lines}" if lines else kind, err=True)
 
 

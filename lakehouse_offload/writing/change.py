@@ -70,10 +70,10 @@ class StaleFilesError(ConflictError):
         super().__init__(f"another writer changed {min(self.locations)} while it was rewritten")
 
 
-def commit_attempts(table_name: str) -> Iterator[None]:
+def commit_attempts(table_name: str, count: int | None = None) -> Iterator[None]:
     """Yield for each attempt, waiting longer each time, then raise `ConflictError`."""
-    for attempt in range(_COMMIT_ATTEMPTS):
+    for attempt in range(count or _COMMIT_ATTEMPTS):
         if attempt:
-            time.sleep(random.uniform(0, min(2.0, 0.02 * 2**attempt)))
+            time.sleep(random.uniform(0, min(2.0, 0.02 * 2 ** min(attempt, 10))))
         yield
     raise ConflictError(f"other writers were first at each attempt to commit to {table_name}")

@@ -1,11 +1,14 @@
 """New files on a mounted filesystem, which may be CephFS."""
 
+import errno
 import os
 import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from lakehouse_offload.errors import UnknownOutcomeError
 from lakehouse_offload.writing.output_store import (
     DEFAULT_OBJECT_BYTES,
     ListedFile,
@@ -14,6 +17,8 @@ from lakehouse_offload.writing.output_store import (
     OutputStore,
     UnwritableError,
 )
+
+_REFUSALS = (errno.EACCES, errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT)
 
 
 class LocalStore(OutputStore):
@@ -25,6 +30,25 @@ class LocalStore(OutputStore):
 
     def create(self, location: str) -> OutputFile:
         return _LocalOutput(location)
+
+    def create_if_absent(self, location: str, data: bytes) -> bool:
+        path = _path(location)
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+        with self.create(str(draft)) as output:
+            output.write(data)
+        try:
+            os.link(draft, path)  # Unlike a rename, a link never replaces a file.
+            _sync_folder(path.parent)
+        except FileExistsError:
+            return False
+        except OSError as error:
+            is_refusal = error.errno in _REFUSALS and not os.path.lexists(path)
+            kind = UnwritableError if is_refusal else UnknownOutcomeError
+            raise kind(f"cannot write {location}: {error.strerror or error}") from error
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+        return True
 
     def delete(self, location: str) -> None:
         with _failing("delete", location):
@@ -71,11 +95,7 @@ class _LocalOutput(OutputFile):
             os.fsync(self._file.fileno())
             self._file.close()
             for folder in self._changed_folders:
-                descriptor = os.open(folder, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+                _sync_folder(folder)
 
     def _abort(self) -> None:
         with suppress(OSError):
@@ -95,6 +115,14 @@ def _make_folder(folder: Path) -> list[Path]:
         changed.append(changed[-1].parent)
     folder.mkdir(parents=True, exist_ok=True)
     return changed
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _grid(target: Path | int, attribute: str) -> int | None:

@@ -110,6 +110,13 @@ class OutputStore(ABC):
     def create(self, location: str) -> OutputFile:
         """Open a file under a name that was never used before."""
 
+    def create_if_absent(self, location: str, data: bytes) -> bool:
+        """Make a small file appear whole, unless the name is taken. Of any racing calls, one wins.
+
+        After `UnknownOutcomeError` the file may appear yet. After our other errors it will not.
+        """
+        raise UnwritableError(f"cannot write {location}: this store has no conditional write")
+
     @abstractmethod
     def delete(self, location: str) -> None:
         """Delete a file if it exists."""

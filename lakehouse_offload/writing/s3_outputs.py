@@ -6,12 +6,13 @@ pyarrow's uploads cannot serve: their parts have a fixed size, and each part sta
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from botocore.exceptions import BotoCoreError, ClientError
 
 from lakehouse_offload.ceph.connection import is_configured
-from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.errors import NotOffloadableError, UnknownOutcomeError
 from lakehouse_offload.placement.rgw import Striping, rgw_striping
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.s3_access import S3Access, split_s3
@@ -42,6 +43,25 @@ class S3Store(OutputStore):
 
     def create(self, location: str) -> OutputFile:
         return _S3Output(self, location, self._striping(location))
+
+    def create_if_absent(self, location: str, data: bytes) -> bool:
+        bucket, key = split_s3(location)
+        try:
+            self._client.put_object(
+                Bucket=bucket, Key=key, Body=data, IfNoneMatch="*", **self._upload_options
+            )
+        except ClientError as error:
+            reply = error.response["ResponseMetadata"]
+            status = reply["HTTPStatusCode"]
+            if status in (HTTPStatus.PRECONDITION_FAILED, HTTPStatus.CONFLICT):
+                return False
+            is_refusal = status < 500 or status == HTTPStatus.NOT_IMPLEMENTED
+            is_certain = is_refusal and not reply.get("RetryAttempts")
+            kind = UnwritableError if is_certain else UnknownOutcomeError
+            raise kind(f"cannot write {location}: {error}") from error
+        except BotoCoreError as error:
+            raise UnknownOutcomeError(f"cannot write {location}: {error}") from error
+        return True
 
     def delete(self, location: str) -> None:
         bucket, key = split_s3(location)

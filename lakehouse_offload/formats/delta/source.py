@@ -30,7 +30,6 @@ from lakehouse_offload.model.source import Deletes, FileTask
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 
-_COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 _ESCAPED_BYTES = re.compile(rb"(\\u00[0-9A-Fa-f]{2})+")
 
 
@@ -167,5 +166,4 @@ def reading_log(name: str) -> Iterator[None]:
     except (DeltaError, OSError) as error:
         unsupported = isinstance(error, DeltaProtocolError) or "Unsupported" in str(error)
         kind = _UnsupportedLog if unsupported else _UnreadableLog
-        cause = _COLOUR_CODES.sub("", str(error))
-        raise kind(f"cannot read the Delta table {name}: {cause}") from error
+        raise kind(f"cannot read the Delta table {name}: {error}") from error
