@@ -10,15 +10,14 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from lakehouse_offload.engines.duckdb.shapes import Node as Node
+from lakehouse_offload.engines.duckdb.shapes import is_known_syntax
 from lakehouse_offload.errors import (
     InvalidInputError,
     OffloadError,
     OutOfRangeError,
     UnsupportedError,
 )
-
-Node = dict[str, Any]
-"""Part of a parse tree or of a plan, as DuckDB serialises them."""
 
 _CONFIG: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -66,7 +65,7 @@ class Database:
         )
         if second is None or _LOCATION.sub("", first) != _LOCATION.sub("", second):
             raise UnrecognisedError("it is not a plain SELECT")
-        statements: list[Node] = json.loads(first)["statements"]
+        statements = _listed(first, "statements")
         if len(statements) != 1:
             raise UnrecognisedError("it is not a single statement")
         return statements[0]
@@ -75,7 +74,7 @@ class Database:
         """Return the tree of one of our own small queries, which must not be changed."""
         if text not in _templates:
             (tree,) = self._row("SELECT json_serialize_sql($1)", text)
-            _templates[text] = json.loads(tree)["statements"][0]
+            _templates[text] = _listed(tree, "statements")[0]
         return _templates[text]
 
     def texts(self, statements: Sequence[Node]) -> list[str]:
@@ -112,12 +111,11 @@ class Database:
             _serialised(statement),
         )
         # The text is empty if the plan holds a constant that is not UTF-8, such as a BIT.
-        found = text and json.loads(text.replace('"value":NAN', '"value":NaN'))
-        if not found or found["error"]:
+        plans = _listed(text.replace('"value":NAN', '"value":NaN') or "{}", "plans")
+        if len(plans) != 1:
             raise UnrecognisedError("DuckDB gives no plan for it")
         self._connection.execute("RESET disabled_optimizers")
-        plan: Node = found["plans"][0]
-        return plan
+        return plans[0]
 
     def run_rewritten(self, query: str, inputs: Mapping[str, object]) -> pa.Table:
         with _translated():
@@ -140,16 +138,17 @@ class Database:
             return pa.table({}) if result is None else result.to_arrow_table()
 
     def trees(self, query: str) -> tuple[list[Node], list[str]]:
-        """Return the parse tree of each SELECT in a text, unchecked, and its other statements."""
+        """Return the parse tree of each SELECT in a text, and the text of its other statements."""
         with _translated():
             statements = self._connection.extract_statements(query)
         trees, others = [], []
         for statement in statements:
-            found = json.loads(self._row("SELECT json_serialize_sql($1)", statement.query)[0])
-            if found["error"]:
-                others.append(statement.query)
+            (text,) = self._row("SELECT json_serialize_sql($1)", statement.query)
+            found = _listed(text, "statements")
+            if found and all(map(is_known_syntax, found)):
+                trees += found
             else:
-                trees += found["statements"]
+                others.append(statement.query)
         return trees, others
 
     def close(self) -> None:
@@ -214,6 +213,12 @@ def is_several_statements(query: str) -> bool:
     text = query.encode()
     tokens = [at for at, kind in duckdb.tokenize(query) if kind != duckdb.token_type.comment]
     return b";" in b"".join(text[at : at + 1] for at in tokens).strip(b";")
+
+
+def _listed(text: str, key: str) -> list[Node]:
+    """Return the statements or plans in DuckDB's JSON. Its report of an error has none."""
+    found = json.loads(text)
+    return list(found[key]) if found.keys() == {"error", key} and found["error"] is False else []
 
 
 def _serialised(statement: Node) -> str:

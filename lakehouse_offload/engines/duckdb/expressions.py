@@ -1,13 +1,13 @@
 """DuckDB's bound expressions, in terms of a table's columns. Every cast in them is explicit."""
 
 import codecs
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
-from lakehouse_offload.engines.duckdb.database import Node
+from lakehouse_offload.engines.duckdb.shapes import UNKNOWN, Node, fits, keys
 from lakehouse_offload.model.columns import Path
 from lakehouse_offload.model.predicate import Value
 from lakehouse_offload.model.values import storage_type
@@ -37,8 +37,17 @@ _NAMES: dict[pa.DataType, str] = {
     pa.timestamp("ns"): "TIMESTAMP_NS",
 }
 _INSTANT = "TIMESTAMP WITH TIME ZONE"
-_TRANSPARENT = ("BOUND_FUNCTION", "BOUND_OPERATOR", "BOUND_CONJUNCTION", "BOUND_CASE")
 _KNOWN = {*_NAMES.values(), _INSTANT, "DECIMAL", "HUGEINT", "UUID"}
+_PLAIN = {"alias": {""}, "extension_info": type(None)}
+_DECIMAL = keys("", type={"DECIMAL_TYPE_INFO"}, width=int, scale=int, **_PLAIN)
+_UNCOLLATED = keys("", type={"STRING_TYPE_INFO"}, collation={""}, **_PLAIN)
+# The options that a call may have. One with others is not known by its name.
+_ARITHMETIC = ({}, keys("check_overflow return_type arguments"))
+_OPTIONS = {
+    "COMPARE_BETWEEN": keys("", lower_inclusive=bool, upper_inclusive=bool),
+    "OPERATOR_CAST": keys("is_default_cast", try_cast=bool),
+    **dict.fromkeys("+-*/", _ARITHMETIC),
+}
 
 
 @dataclass(frozen=True)
@@ -96,10 +105,20 @@ def field_at(path: Path, kind: pa.DataType) -> Field:
 
 
 def type_of(node: Node) -> SqlType:
-    details = node.get("type_info") or {}
-    if node["id"] not in _KNOWN or details.get("collation") or details.get("alias"):
-        return OTHER
-    return SqlType(node["id"], details.get("width", 0), details.get("scale", 0))
+    name, details = node["id"], node["type_info"]
+    if name == "DECIMAL":
+        is_plain = fits(details, _DECIMAL)
+        return SqlType(name, details["width"], details["scale"]) if is_plain else OTHER
+    is_plain = details is None or fits(details, _UNCOLLATED)
+    return SqlType(name) if name in _KNOWN and is_plain else OTHER
+
+
+def name_of_call(node: Node) -> str:
+    """Return `Call.name` for an expression. It is empty if the call's options are unknown."""
+    name: str = node["type"]
+    if name == node["expression_class"] == "BOUND_FUNCTION":
+        name = node["qname"]["path"][-1]
+    return name if fits(node.get("function_data", {}), _OPTIONS.get(name, {})) else ""
 
 
 def read(node: Node, inputs: Sequence[Expression]) -> Expression:
@@ -107,18 +126,22 @@ def read(node: Node, inputs: Sequence[Expression]) -> Expression:
     kind = node["expression_class"]
     if kind == "BOUND_CONSTANT":
         return _constant(node["value"])
-    result = type_of(node["return_type"]) if "return_type" in node else SqlType("BOOLEAN")
+    if kind == UNKNOWN:
+        # Such as a lambda, whose body numbers its inputs in a way of its own.
+        return Call("", tuple(inputs), OTHER)
+    result = SqlType("BOOLEAN") if kind == "BOUND_CONJUNCTION" else type_of(node["return_type"])
     if kind == "BOUND_REF":
         found = inputs[node["index"]]
         return found if found.type == result else Call("", (found,), OTHER)
-    if kind not in _TRANSPARENT:
-        # Such as a lambda, whose body numbers its inputs in a way of its own.
-        return Call("", tuple(inputs), OTHER)
-    name = node["qname"]["path"][-1] if node["type"] == "BOUND_FUNCTION" else node["type"]
-    arguments = tuple(read(inner, inputs) for inner in _operands(node))
+    if kind == "BOUND_CASE":
+        checks = (check[key] for check in node["case_checks"] for key in ("when_expr", "then_expr"))
+        operands = [*checks, node["else_expr"]]
+    else:
+        operands = node["children"]
+    name, arguments = name_of_call(node), tuple(read(inner, inputs) for inner in operands)
     if name == "struct_extract" and (member := _member(*arguments)) and member.type == result:
         return member
-    return Call(name, arguments, result, node.get("function_data") or {})
+    return Call(name, arguments, result, node.get("function_data", {}))
 
 
 def column_names(expressions: Iterable[Expression]) -> set[str]:
@@ -132,20 +155,6 @@ def column_names(expressions: Iterable[Expression]) -> set[str]:
             seen.add(expression)
             pending += expression.arguments
     return names
-
-
-def _operands(holder: Node | list[Any]) -> Iterator[Node]:
-    """Yield the expressions directly inside another, but not those among a function's options."""
-    inner = (
-        holder
-        if isinstance(holder, list)
-        else (v for k, v in holder.items() if k != "function_data")
-    )
-    for value in inner:
-        if isinstance(value, dict) and "expression_class" in value:
-            yield value
-        elif isinstance(value, dict | list):
-            yield from _operands(value)
 
 
 def _member(struct: Expression, key: Expression) -> Field | None:
@@ -171,21 +180,24 @@ def _type_of_column(kind: pa.DataType) -> SqlType:
 
 
 def _constant(node: Node) -> Expression:
-    kind = type_of(node["type"])
-    if node["is_null"]:
+    has_type = fits(node.get("type"), keys("type_info", id=str))
+    kind = type_of(node["type"]) if has_type else OTHER
+    if fits(node, keys("type", is_null=lambda flag: flag is True)):
         return Constant(None, kind)
-    if kind == OTHER:
-        return Call("", (), OTHER)
-    value = node["value"]
-    if isinstance(value, dict):
-        value = (value["upper"] << 64) + value["lower"]
-    if kind.name == "UUID":
-        # DuckDB flips the first bit, so that signed order is the order of the bytes.
-        value = (value + 2**127).to_bytes(16, "big")
-    elif kind.name == "BLOB":
-        value = codecs.decode(value, "unicode_escape").encode("latin-1")
-    elif kind.name == "VARCHAR":
-        value = value.encode()
-    else:
-        value = float(value) if kind.name in FLOATS else int(value)
-    return Constant(value, kind)
+    if kind != OTHER and fits(node, keys("type value", is_null=lambda flag: flag is False)):
+        value = node["value"]
+        if fits(value, keys("", upper=int, lower=int)):
+            value = (value["upper"] << 64) + value["lower"]
+        match kind.name, value:
+            case "UUID", int():
+                # DuckDB flips the first bit, so that signed order is the order of the bytes.
+                return Constant((value + 2**127).to_bytes(16, "big"), kind)
+            case "BLOB", str():
+                return Constant(codecs.decode(value, "unicode_escape").encode("latin-1"), kind)
+            case "VARCHAR", str():
+                return Constant(value.encode(), kind)
+            case (("FLOAT" | "DOUBLE"), int() | float()):
+                return Constant(float(value), kind)
+            case name, int() if name not in ("BLOB", "VARCHAR"):
+                return Constant(int(value), kind)
+    return Call("", (), OTHER)

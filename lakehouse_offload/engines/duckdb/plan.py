@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from lakehouse_offload.engines.duckdb.conditions import widening
-from lakehouse_offload.engines.duckdb.database import Node, UnrecognisedError
+from lakehouse_offload.engines.duckdb.database import UnrecognisedError
 from lakehouse_offload.engines.duckdb.expressions import (
     FLOATS,
     OTHER,
@@ -14,9 +14,11 @@ from lakehouse_offload.engines.duckdb.expressions import (
     Expression,
     Field,
     field_at,
+    name_of_call,
     read,
     type_of,
 )
+from lakehouse_offload.engines.duckdb.shapes import Node, blank_unknown_nodes
 
 # The sides of a join whose rows come out unchanged or not at all, whatever the other side holds.
 _KEPT_SIDES = {"INNER": (0, 1), "RIGHT": (1,)} | dict.fromkeys(
@@ -25,6 +27,7 @@ _KEPT_SIDES = {"INNER": (0, 1), "RIGHT": (1,)} | dict.fromkeys(
 # The sides of a join whose rows count for nothing unless they match.
 _MATCHED_SIDES = {"INNER": (0, 1), "SEMI": (0, 1), "LEFT": (1,), "ANTI": (1,), "RIGHT": (0,)}
 _PAIRING_JOINS = ("INNER", "LEFT", "RIGHT", "FULL", "OUTER", "SINGLE")
+_UNKNOWN_SHAPE = "its plan has an unknown shape"
 
 
 @dataclass(eq=False)
@@ -62,7 +65,7 @@ _COMPUTED = _Lineage()
 _Columns = list[_Lineage] | None
 
 
-class Plan:
+class QueryPlan:
     def __init__(self, root: Node, schemas: Mapping[int, pa.Schema]) -> None:
         """`schemas` has the schema of each reference, by its mark."""
         self.accesses: list[Access] = []
@@ -70,6 +73,8 @@ class Plan:
         """Origins and targets, where a target's row matters only if its key is at the origin."""
         self._schemas = schemas
         self._ctes: dict[int, _Columns] = {}
+        if not blank_unknown_nodes(root):
+            raise UnrecognisedError(_UNKNOWN_SHAPE)
         self._input(root, consumer=None)
 
     def _input(self, node: Node, consumer: Node | None) -> _Columns:
@@ -100,7 +105,9 @@ class Plan:
             return self._input(children[1], node)
         inputs = [self._input(child, node) for child in children]
         match kind:
-            case "COMPARISON_JOIN" | "CROSS_PRODUCT":
+            case "CROSS_PRODUCT":
+                return inputs[0] and inputs[1] and inputs[0] + inputs[1]
+            case "COMPARISON_JOIN":
                 return self._join(node, inputs)
             case "AGGREGATE_AND_GROUP_BY":
                 groups = [_lineage(one, inputs[0]) for one in node["groups"]]
@@ -109,12 +116,13 @@ class Plan:
                     *(groups if len(node["grouping_sets"]) <= 1 else _origins(groups) or []),
                     *rest,
                 ]
-            case "DISTINCT" | "LIMIT":
+            case "DISTINCT" | "LIMIT" | "TOP_N":
                 return _origins(inputs[0])
-            case "TOP_N" | "ORDER_BY":
-                return _mapped(
-                    _origins(inputs[0]), node.get("projections") or node.get("projection_map")
-                )
+            case "ORDER_BY":
+                return _mapped(_origins(inputs[0]), node["projections"])
+            case "GET":
+                # Its marker was not recognised, so what the query needs of this table is unknown.
+                raise UnrecognisedError(_UNKNOWN_SHAPE)
             case "CTE_REF":
                 # Copies, since a lineage's identity stands for its values in each row.
                 defined = _origins(self._ctes.get(node["cte_index"]))
@@ -122,10 +130,10 @@ class Plan:
         return None
 
     def _join(self, node: Node, inputs: Sequence[_Columns]) -> _Columns:
-        kind = node.get("join_type", "INNER")
+        kind = node["join_type"]
         equal: dict[int, _Lineage] = {}
-        for condition in node.get("conditions", ()):
-            if condition.get("comparison") == "COMPARE_EQUAL" and condition.get("right"):
+        for condition in node["conditions"]:
+            if condition["comparison"] == "COMPARE_EQUAL" and condition["right"]:
                 ends = (
                     _lineage(condition["left"], inputs[0]),
                     _lineage(condition["right"], inputs[1]),
@@ -142,7 +150,7 @@ class Plan:
         for side, name in enumerate(("left_projection_map", "right_projection_map")):
             columns = inputs[side] and [equal.get(id(one), one) for one in inputs[side] or ()]
             is_kept = side in _KEPT_SIDES.get(kind, ())
-            sides.append(_mapped(columns if is_kept else _origins(columns), node.get(name)))
+            sides.append(_mapped(columns if is_kept else _origins(columns), node[name]))
         left, right = sides
         if left is None or kind in ("SEMI", "ANTI"):
             return left
@@ -156,8 +164,8 @@ def _scanned(node: Node, schema: pa.Schema, names: set[str]) -> list[Expression]
     if node["type"] == "LOGICAL_PROJECTION":
         inputs = _scanned(node["children"][0], schema, names)
         return [read(one, inputs) for one in node["expressions"]]
-    if node["type"] != "LOGICAL_GET" or any(node["table_filters"].values()):
-        raise UnrecognisedError("its plan has an unknown shape")
+    if node["type"] != "LOGICAL_GET":
+        raise UnrecognisedError(_UNKNOWN_SHAPE)
     columns: list[Expression] = []
     for index in node["column_indexes"]:
         if index["index"] >= len(schema):
@@ -197,18 +205,17 @@ def _key_of(mark: int, expression: Expression) -> frozenset[Key]:
 
 
 def _lineage(expression: Node, inputs: _Columns) -> _Lineage:
-    if expression["type"] == "OPERATOR_CAST" and expression.get("children"):
-        inner = expression["children"][0]
-        if "return_type" in inner:
-            kinds = type_of(inner["return_type"]), type_of(expression["return_type"])
-            return _lineage(inner, inputs) if widening(*kinds) == 1 else _COMPUTED
-    is_column = expression["type"] == "BOUND_REF" and type_of(expression["return_type"]) != OTHER
-    return inputs[expression["index"]] if is_column and inputs else _COMPUTED
+    if name_of_call(expression) == "OPERATOR_CAST" and "return_type" in (inner := expression["children"][0]):
+        kinds = type_of(inner["return_type"]), type_of(expression["return_type"])
+        return _lineage(inner, inputs) if widening(*kinds) == 1 else _COMPUTED
+    if expression["expression_class"] != "BOUND_REF" or type_of(expression["return_type"]) == OTHER:
+        return _COMPUTED
+    return inputs[expression["index"]] if inputs else _COMPUTED
 
 
 def _origins(columns: _Columns) -> _Columns:
     return columns and [_Lineage(column.origins) for column in columns]
 
 
-def _mapped(columns: _Columns, positions: Sequence[int] | None) -> _Columns:
+def _mapped(columns: _Columns, positions: Sequence[int]) -> _Columns:
     return [columns[at] for at in positions] if columns and positions else columns

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from lakehouse_offload.engines.duckdb.database import Database, UnrecognisedError, reused_database
 from lakehouse_offload.engines.duckdb.join_filters import JoinFilters
-from lakehouse_offload.engines.duckdb.plan import Plan
+from lakehouse_offload.engines.duckdb.plan import QueryPlan
 from lakehouse_offload.engines.duckdb.reads import TableRead
 from lakehouse_offload.engines.duckdb.streams import Stream
 from lakehouse_offload.engines.duckdb.syntax import Syntax
@@ -79,9 +79,9 @@ class Query:
 
     def _plan(
         self, database: Database, syntax: Syntax, stand_ins: Mapping[str, str], may_group: bool
-    ) -> tuple[dict[int, TableRead], Plan]:
+    ) -> tuple[dict[int, TableRead], QueryPlan]:
         schemas = {one.mark: self.tables[one.table].schema for one in syntax.references}
-        plan = Plan(database.plan(syntax.marked(stand_ins)), schemas)
+        plan = QueryPlan(database.plan(syntax.marked(stand_ins)), schemas)
         reads = {}
         for reference in syntax.references:
             accesses = [access for access in plan.accesses if access.mark == reference.mark]

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lakehouse_offload.engines.duckdb.database import Database, Node, UnrecognisedError
+from lakehouse_offload.engines.duckdb.database import Database, UnrecognisedError
+from lakehouse_offload.engines.duckdb.shapes import Node, is_known_syntax, objects_in
 from lakehouse_offload.engines.duckdb.tables import Table
 
 FIRST_MARK = 4 * 10**15
@@ -51,22 +52,16 @@ def name_of(table_node: Node) -> str:
 
 def nodes_in(tree: Any, into_subqueries: bool = True) -> Iterator[Node]:
     """Yield each expression, table and query of a tree, parents first."""
-    pending = [tree]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, dict):
-            if isinstance(node.get("type"), str):
-                yield node
-            inner = (v for k, v in node.items() if into_subqueries or k != "subquery")
-        else:
-            inner = (item for item in node)
-        pending += reversed([item for item in inner if item and isinstance(item, dict | list)])
+    found = objects_in(tree, skipped=() if into_subqueries else ("subquery",))
+    return (node for node in found if isinstance(node.get("type"), str))
 
 
 class Syntax:
     def __init__(self, database: Database, query: str, given: Mapping[str, Table]) -> None:
         self._database = database
         self._tree = database.parse(query)
+        if not is_known_syntax(self._tree):
+            raise UnrecognisedError("its parse tree has an unknown shape")
         nodes = list(nodes_in(self._tree))
         tables = {name.lower(): name for name in given}
         if any(node["type"] == "SHOW_REF" for node in nodes):
@@ -171,7 +166,7 @@ def _reads_names(node: Node, tables: Mapping[str, str]) -> bool:
     if node["type"] == "BASE_TABLE":
         return name_of(node).lower() not in tables and bool(_CATALOG.search(name_of(node)))
     if node["type"] == "TABLE_FUNCTION":
-        return bool(_CATALOG.search(node["function"].get("function_name", "")))
+        return bool(_CATALOG.search(node["function"]["function_name"]))
     return node.get("function_name") == "alias"
 
 
