@@ -1,21 +1,26 @@
-"""Tests of one column against literals, under each host's order of floats."""
+"""Tests of one column against literals, under each host's order of floats and rules for null."""
 
 import math
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 from typing import Literal as OneOf
 
 import pyarrow as pa
 
-from lakehouse_offload.filters.truth import UNKNOWN, Truth, either
-from lakehouse_offload.model.columns import Path
+from lakehouse_offload.filters.truth import UNKNOWN, UNTRANSLATED, Truth, both, either
+from lakehouse_offload.model.columns import Column, Path, find_column
 from lakehouse_offload.model.predicate import (
+    TRUE,
     HasSignBit,
     In,
     IsNan,
     IsNull,
     Predicate,
+    StartsWith,
     all_of,
     any_of,
     negate,
@@ -57,13 +62,24 @@ class Operand:
     type: pa.DataType
     floats: FloatOrder = FloatOrder.IEEE
 
+    @property
+    def is_floating(self) -> bool:
+        return bool(pa.types.is_floating(self.type))
+
+    def as_condition(self) -> Truth:
+        return self.compare("=", 1) if pa.types.is_boolean(self.type) else UNTRANSLATED
+
+    def false_for_null(self, test: Truth) -> Truth:
+        """Return a test of this operand as a host has it that says false where SQL says unknown."""
+        return Truth(test.true, any_of([IsNull(self.path), test.false]), test.exact)
+
     def is_null(self) -> Truth:
         if pa.types.is_null(self.type):
             return Truth.constant(True)
         return Truth.of(IsNull(self.path))
 
     def is_nan(self) -> Truth:
-        return Truth.of(IsNan(self.path) if self._floating else In(self.path, ()))
+        return Truth.of(IsNan(self.path) if self.is_floating else In(self.path, ()))
 
     def compare(self, operator: Comparison, literal: Literal | None) -> Truth:
         if literal is None:
@@ -72,7 +88,7 @@ class Operand:
             return self.is_in([literal])
         if operator == "!=":
             return ~self.is_in([literal])
-        if not self._floating or self.floats is FloatOrder.IEEE:
+        if not self.is_floating or self.floats is FloatOrder.IEEE:
             return Truth.of(compare(self.path, self.type, operator, literal))
         upwards = ">" in operator
         if _is_nan(literal):
@@ -89,7 +105,7 @@ class Operand:
         """SQL's IN. With `signed_zero`, -0.0 and 0.0 differ, as in a set of bit patterns."""
         values = [literal for literal in literals if literal is not None]
         special: list[Predicate] = []
-        if self._floating:
+        if self.is_floating:
             if self.floats is not FloatOrder.IEEE:
                 special += dict.fromkeys(self._same_nan(v) for v in values if _is_nan(v))
             signs = {_has_sign_bit(value) for value in values if value == 0}
@@ -100,14 +116,64 @@ class Operand:
         found = Truth.of(any_of([is_in(self.path, self.type, values), *special]))
         return either([found, UNKNOWN]) if None in literals else found
 
-    @property
-    def _floating(self) -> bool:
-        return bool(pa.types.is_floating(self.type))
+    def starts_with(self, prefix: bytes) -> Truth:
+        return Truth.of(StartsWith(self.path, prefix))
+
+    def like(self, pattern: str) -> Truth:
+        """LIKE with backslash escapes: exact for a word or a prefix, else by its fixed start."""
+        start = re.split(r"[%_\\]", pattern, maxsplit=1)[0]
+        rest = pattern[len(start) :]
+        if not rest:
+            return self.compare("=", start.encode())
+        prefix = self.starts_with(start.encode())
+        if not rest.strip("%"):
+            return prefix
+        return Truth(prefix.true, TRUE, exact=False) if start else UNTRANSLATED
 
     def _same_nan(self, nan: Literal) -> Predicate:
         if self.floats is FloatOrder.NAN_LAST:
             return IsNan(self.path)
         return all_of([IsNan(self.path), HasSignBit(self.path, negated=not _has_sign_bit(nan))])
+
+
+class Translator(ABC):
+    """Finds the columns and the literals in the tests of one host's filters."""
+
+    floats = FloatOrder.IEEE
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        """Tests of other columns than these stay untranslated."""
+        self.columns = columns
+        self._operands: dict[Path, Operand | None] = {}
+
+    @abstractmethod
+    def path(self, node: Any) -> Path | None:
+        """Return the column or struct field that a node is, if it is one."""
+
+    @abstractmethod
+    def compare(self, operand: Operand, operator: Comparison, node: Any) -> Truth:
+        """Compare an operand with a node, if that is a literal."""
+
+    def operand(self, node: Any) -> Operand | None:
+        path = self.path(node)
+        if path is None:
+            return None
+        if path not in self._operands:
+            top = next((column for column in self.columns if column.name == path[0]), None)
+            self._operands[path] = top and Operand(path, find_column([top], path).type, self.floats)
+        return self._operands[path]
+
+    def comparison(self, left: Any, operator: Comparison, right: Any) -> Truth:
+        if operand := self.operand(left):
+            return self.compare(operand, operator, right)
+        operand = self.operand(right)
+        return self.compare(operand, MIRRORED[operator], left) if operand else UNTRANSLATED
+
+    def between(self, tested: Any, low: Any, high: Any, closed: str) -> Truth:
+        """`closed` names the ends that belong to the range: both, left, right or neither."""
+        above = self.comparison(tested, ">=" if closed in ("both", "left") else ">", low)
+        below = self.comparison(tested, "<=" if closed in ("both", "right") else "<", high)
+        return both([above, below])
 
 
 def tick_nanoseconds(kind: pa.DataType) -> int:

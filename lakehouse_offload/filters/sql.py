@@ -1,29 +1,46 @@
 """Filters written as SQL text, with the meaning that DataFusion gives them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar, Final
+from typing import Literal as OneOf
 
 from sqlglot import Dialect, ParseError, TokenError, exp, tokens
 from sqlglot.tokenizer_core import Token, TokenType
 
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.filters.datafusion import datafusion_residual
-from lakehouse_offload.filters.operands import FloatOrder
+from lakehouse_offload.filters.operands import Comparison, FloatOrder, Operand, Translator
 from lakehouse_offload.filters.split import RowFilter
-from lakehouse_offload.filters.sql_literals import coerce_as_datafusion, coerce_exactly
-from lakehouse_offload.filters.sql_tree import SqlRules, SqlTranslator
-from lakehouse_offload.filters.truth import UNTRANSLATED
-from lakehouse_offload.model.columns import find_column, schema_of
+from lakehouse_offload.filters.sql_literals import TEXT_TYPES, coerce
+from lakehouse_offload.filters.truth import (
+    UNTRANSLATED,
+    Branch,
+    Truth,
+    both,
+    either,
+    opposite,
+    translate,
+)
+from lakehouse_offload.model.columns import Column, Path, find_column, schema_of
 from lakehouse_offload.model.predicate import all_of
 from lakehouse_offload.model.source import Source
+from lakehouse_offload.model.values import Literal
 
-DATAFUSION = SqlRules(
-    FloatOrder.SIGNED_NAN, coerce_as_datafusion, like_escape="\\", hashed_list_size=4
-)
-EXACT_DECIMALS = replace(DATAFUSION, coerce=coerce_exactly, hashed_list_size=None)
+Numbers = OneOf["datafusion", "exact"]
+DATAFUSION: Final = "datafusion"
+EXACT_DECIMALS: Final = "exact"
 """For text that no host library has a claim on: `price = 99999.99` means what it says."""
 
+# DataFusion hashes an IN list of this many items. Some releases then tell -0.0 from 0.0.
+_HASHED_LIST_SIZE = 4
+_COMPARISONS: dict[type[exp.Expr], Comparison] = {
+    exp.EQ: "=",
+    exp.NEQ: "!=",
+    exp.LT: "<",
+    exp.LTE: "<=",
+    exp.GT: ">",
+    exp.GTE: ">=",
+}
 _CLOSED_BY = {
     TokenType.L_PAREN: TokenType.R_PAREN,
     TokenType.L_BRACKET: TokenType.R_BRACKET,
@@ -38,13 +55,13 @@ class _FilterDialect(Dialect):
         HEX_STRINGS: ClassVar = [("x'", "'"), ("X'", "'")]
 
 
-def parse_filter(source: Source, text: str, rules: SqlRules = EXACT_DECIMALS) -> RowFilter:
+def parse_filter(source: Source, text: str, numbers: Numbers = EXACT_DECIMALS) -> RowFilter:
     """Translate a SQL condition on the source's columns. Names are case-sensitive."""
-    translator = SqlTranslator(source.columns, rules)
+    translator = _SqlTranslator(source.columns, numbers)
     pushed, left_over = [], []
     for conjunct in _conjuncts(_tokens(text)):
         tree = _parsed(conjunct, text)
-        truth = UNTRANSLATED if tree is None else translator.translate(tree)
+        truth = UNTRANSLATED if tree is None else translate(tree, translator.read)
         pushed.append(truth.true)
         if not truth.exact:
             left_over.append(conjunct)
@@ -61,6 +78,101 @@ def parse_filter(source: Source, text: str, rules: SqlRules = EXACT_DECIMALS) ->
             for column in tree.find_all(exp.Column):
                 find_column(source.columns, (column.parts[0].name,))
         raise
+
+
+class _SqlTranslator(Translator):
+    floats = FloatOrder.SIGNED_NAN
+
+    def __init__(self, columns: Sequence[Column], numbers: Numbers) -> None:
+        super().__init__(columns)
+        self._is_exact = numbers == EXACT_DECIMALS
+
+    def read(self, node: exp.Expr) -> Truth | Branch:
+        node = node.unnest()
+        if isinstance(node, exp.And | exp.Or):
+            return Branch(both if isinstance(node, exp.And) else either, [node.left, node.right])
+        if isinstance(node, exp.Not):
+            return Branch(opposite, [node.this])
+        negated = node.args.get("negate")
+        if not isinstance(node, exp.Is):
+            return ~self._test(node) if negated else self._test(node)
+        if isinstance(node.expression, exp.Null) and (operand := self.operand(node.this)):
+            return ~operand.is_null() if negated else operand.is_null()
+        if not isinstance(node.expression, exp.Null | exp.Boolean):
+            return UNTRANSLATED
+        value = node.expression.this
+
+        def has_value(terms: Sequence[Truth]) -> Truth:
+            tested = terms[0] if value else ~terms[0]
+            found = tested.is_unknown() if value is None else tested.is_true()
+            return ~found if negated else found
+
+        return Branch(has_value, [node.this])
+
+    def path(self, node: Any) -> Path | None:
+        node = node.unnest() if isinstance(node, exp.Expr) else None
+        if isinstance(node, exp.Column) and isinstance(node.this, exp.Identifier):
+            return tuple(part.name for part in node.parts)
+        if isinstance(node, exp.Dot) and isinstance(node.expression, exp.Identifier):
+            parent = self.path(node.this)
+            return parent and (*parent, node.expression.name)
+        return None
+
+    def operand(self, node: Any) -> Operand | None:
+        found = super().operand(node)
+        if found is None and (path := self.path(node)):
+            find_column(self.columns, path)  # Raises, with a suggestion.
+        return found
+
+    def compare(self, operand: Operand, operator: Comparison, node: exp.Expr) -> Truth:
+        values = self._values(operand, [node])
+        return operand.compare(operator, values[0]) if values else UNTRANSLATED
+
+    def _test(self, node: exp.Expr) -> Truth:
+        if isinstance(node, exp.Boolean | exp.Null):
+            return Truth.constant(node.this)
+        if operator := _COMPARISONS.get(type(node)):
+            return self.comparison(node.this, operator, node.expression)
+        if isinstance(node, exp.NullSafeEQ | exp.NullSafeNEQ):
+            same = self._not_distinct(node.this, node.expression)
+            return same if isinstance(node, exp.NullSafeEQ) else ~same
+        if flag := self.operand(node):
+            return flag.as_condition()
+        if (operand := self.operand(node.this)) is None:
+            return UNTRANSLATED
+        match node:
+            case exp.In() if node.expressions:
+                if (values := self._values(operand, node.expressions)) is not None:
+                    found = operand.is_in(values)
+                    if self._is_exact or len(values) < _HASHED_LIST_SIZE:
+                        return found
+                    signed = operand.is_in(values, signed_zero=True)
+                    return Truth(found.true, signed.false, exact=found == signed)
+            case exp.Between() if not node.args.get("symmetric"):
+                if ends := self._values(operand, [node.args["low"], node.args["high"]]):
+                    return both([operand.compare(">=", ends[0]), operand.compare("<=", ends[1])])
+            case exp.IsNan() if operand.is_floating:
+                return operand.is_nan()
+            case exp.StartsWith() if operand.type in TEXT_TYPES and node.expression.is_string:
+                return operand.starts_with(node.expression.name.encode())
+            case exp.Like() if operand.type in TEXT_TYPES and node.expression.is_string:
+                return operand.like(node.expression.name)
+        return UNTRANSLATED
+
+    def _not_distinct(self, left: exp.Expr, right: exp.Expr) -> Truth:
+        if isinstance(right, exp.Null) and (operand := self.operand(left)):
+            return operand.is_null()
+        if isinstance(left.unnest(), exp.Null) or isinstance(right.unnest(), exp.Null):
+            return UNTRANSLATED
+        return self.comparison(left, "=", right).is_true()
+
+    def _values(self, operand: Operand, nodes: Sequence[exp.Expr]) -> list[Literal | None] | None:
+        given = [node for node in nodes if not isinstance(node, exp.Null)]
+        values = coerce(operand.type, given, self._is_exact)
+        if values is None:
+            return None
+        remaining = iter(values)
+        return [None if isinstance(node, exp.Null) else next(remaining) for node in nodes]
 
 
 def _tokens(text: str) -> list[Token]:

@@ -14,8 +14,9 @@ import pyarrow as pa
 from sqlglot import exp
 
 from lakehouse_offload.filters.operands import NANOSECONDS_PER_DAY, tick_nanoseconds
-from lakehouse_offload.filters.sql_tree import TEXT_TYPES
 from lakehouse_offload.model.values import Literal, is_bytes
+
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 
 _NUMBER = re.compile(r"[+-]?(\d{1,400}\.?\d{0,400}|\.\d{1,400})([eE][+-]?\d{1,3})?", re.ASCII)
 _WHOLE = re.compile(r"[+-]?\d{1,400}", re.ASCII)
@@ -30,63 +31,55 @@ _Type = exp.DataType.Type
 
 
 @dataclass(frozen=True, slots=True)
-class Constant:
+class _Constant:
     """A literal's SQL type and its text. A `real` has a point or an exponent."""
 
     type: OneOf["whole", "real", "double", "decimal", "text", "hex", "bool", "date", "timestamp"]
     text: str
 
 
-def coerce_as_datafusion(kind: pa.DataType, nodes: Sequence[exp.Expr]) -> list[Literal] | None:
-    """`SqlRules.coerce` for DataFusion, which reads `0.1` as a double."""
-    return _coerce(kind, nodes, exact_reals=False)
-
-
-def coerce_exactly(kind: pa.DataType, nodes: Sequence[exp.Expr]) -> list[Literal] | None:
-    """The same, except that `0.1` is one tenth beside a decimal or an integer."""
-    return _coerce(kind, nodes, exact_reals=True)
-
-
-def read_constant(node: exp.Expr) -> Constant | None:
+def _constant(node: exp.Expr) -> _Constant | None:
     node = node.unnest()
     if isinstance(node, exp.Literal):
         if node.is_string:
-            return Constant("text", node.this)
+            return _Constant("text", node.this)
         if _WHOLE.fullmatch(node.this):
-            return Constant("whole", node.this)
-        return Constant("real", node.this) if _NUMBER.fullmatch(node.this) else None
+            return _Constant("whole", node.this)
+        return _Constant("real", node.this) if _NUMBER.fullmatch(node.this) else None
     if isinstance(node, exp.Boolean):
-        return Constant("bool", str(int(node.this)))
+        return _Constant("bool", str(int(node.this)))
     if isinstance(node, exp.HexString):
-        return Constant("hex", node.this)
+        return _Constant("hex", node.this)
     if isinstance(node, exp.Neg) and isinstance(node.this, exp.Literal):
-        number = read_constant(node.this)
-        return Constant(number.type, f"-{number.text}") if number and node.this.is_number else None
+        number = _constant(node.this)
+        return _Constant(number.type, f"-{number.text}") if number and node.this.is_number else None
     if type(node) is exp.Cast and isinstance(node.this, exp.Literal) and node.this.is_string:
         return _cast(node.this.name, node.to)
     return None
 
 
-def _cast(text: str, target: exp.DataType) -> Constant | None:
+def _cast(text: str, target: exp.DataType) -> _Constant | None:
     sizes = [int(size.name) for size in target.expressions if size.name.isdecimal()]
     if target.this == _Type.DECIMAL and len(sizes) == 2 and _NUMBER.fullmatch(text):
         precision, scale = sizes
         unscaled = Fraction(text) * 10 ** min(scale, 76)
         fits = unscaled.denominator == 1 and abs(unscaled) < 10 ** min(precision, 76)
-        return Constant("decimal", text) if fits else None
+        return _Constant("decimal", text) if fits else None
     if target.expressions:
         return None
     if target.this == _Type.DOUBLE and _float(text) is not None:
-        return Constant("double", text)
+        return _Constant("double", text)
     if target.this == _Type.DATE and _DATE.fullmatch(text):
-        return Constant("date", text)
-    return Constant("timestamp", text) if target.this == _Type.TIMESTAMP else None
+        return _Constant("date", text)
+    return _Constant("timestamp", text) if target.this == _Type.TIMESTAMP else None
 
 
-def _coerce(
-    kind: pa.DataType, nodes: Sequence[exp.Expr], exact_reals: bool
-) -> list[Literal] | None:
-    constants = [constant for node in nodes if (constant := read_constant(node))]
+def coerce(kind: pa.DataType, nodes: Sequence[exp.Expr], exact_reals: bool) -> list[Literal] | None:
+    """Return the values, in a column's units, of the non-null literals of one test. None if unsure.
+
+    DataFusion reads `0.1` as a double. With `exact_reals` it is one tenth, except beside a float.
+    """
+    constants = [constant for node in nodes if (constant := _constant(node))]
     if len(constants) < len(nodes):
         return None
     # The items of a list share one type, so a single fraction makes doubles of them all.
@@ -101,7 +94,7 @@ def _coerce(
     return known if len(known) == len(values) else None
 
 
-def _value(kind: pa.DataType, constant: Constant, as_double: bool) -> Literal | None:
+def _value(kind: pa.DataType, constant: _Constant, as_double: bool) -> Literal | None:
     types, text = pa.types, constant.text
     if types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind):
         if constant.type in ("whole", "real", "double", "decimal", "text"):
@@ -124,7 +117,7 @@ def _value(kind: pa.DataType, constant: Constant, as_double: bool) -> Literal | 
     return None
 
 
-def _number(kind: pa.DataType, constant: Constant, as_double: bool) -> Literal | None:
+def _number(kind: pa.DataType, constant: _Constant, as_double: bool) -> Literal | None:
     text = constant.text
     if pa.types.is_floating(kind):
         number = None if constant.type == "decimal" else _float(text)
@@ -170,7 +163,7 @@ def _narrowed(kind: pa.DataType, number: float) -> float | None:
         return None
 
 
-def _moment(kind: pa.DataType, constant: Constant) -> Literal | None:
+def _moment(kind: pa.DataType, constant: _Constant) -> Literal | None:
     parts = _TIMESTAMP.fullmatch(constant.text)
     if constant.type not in ("text", "date", "timestamp") or not parts:
         return None

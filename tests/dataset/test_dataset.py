@@ -177,6 +177,20 @@ def test_polars_gets_its_own_answer(condition, dataset):
     assert sorted(found["id"]) == sorted(pl.from_arrow(LIVE).filter(condition)["id"])
 
 
+def test_polars_is_still_told_from_other_callers(dataset):
+    """Polars pushes the very filter that a user may write. Only its stack frame gives it away."""
+    with lo.profile() as profile:
+        found = pl.scan_pyarrow_dataset(dataset).filter(x > 2).collect()
+    assert profile.rows == len(found), "Polars no longer pushes its filter"
+    assert found["x"].is_nan().sum() == 2, "Polars has moved its call; see SourceDataset.scanner"
+
+    def users_own(_):
+        return pl.DataFrame(dataset.to_table(filter=field("x") > 2))
+
+    found = pl.LazyFrame().map_batches(users_own, schema=found.schema).collect()
+    assert sorted(found["x"]) == [2.5, 5.0]
+
+
 @pytest.mark.parametrize(
     "query",
     [

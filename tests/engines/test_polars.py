@@ -1,8 +1,10 @@
 """A LazyFrame gives what Polars gives in memory, and storage does the selecting."""
 
 import datetime as dt
+import json
 import math
 from decimal import Decimal
+from types import SimpleNamespace
 
 import duckdb
 import polars as pl
@@ -11,6 +13,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import lakehouse_offload as lo
+from lakehouse_offload.engines.polars import filters
+from tests.engines.mutations import mutate, mutations
 from tests.engines.tables import AWKWARD, aligned_table, parquet_table, table_with_pending_rows
 from tests.lakes import LAKES, numbered, of_every_type
 
@@ -56,6 +60,32 @@ def test_storage_returns_only_the_matching_rows(condition, awkward):
 def test_other_filters_keep_their_meaning(condition, awkward):
     found = awkward.filter(condition).select("id").collect()
     assert_frame_equal(found, pl.DataFrame(AWKWARD).filter(condition).select("id"))
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        x.is_between(0, 1),
+        ~(i.is_in([1, 2]) | s.str.starts_with("a")),
+        ~(pl.col("point").struct.field("a") == 1) | pl.col("point").is_null(),
+        i.is_in([1, None], nulls_equal=True),
+    ],
+    ids=str,
+)
+def test_json_of_another_release_changes_no_answer(condition, awkward, monkeypatch):
+    expected, trees, mutation = pl.DataFrame(AWKWARD).filter(condition), [], None
+
+    def loads(text):
+        trees.append(json.loads(text))
+        return mutate(trees[-1], mutation) if mutation else trees[-1]
+
+    monkeypatch.setattr(filters, "json", SimpleNamespace(loads=loads, dumps=json.dumps))
+    awkward.filter(condition).collect()
+    for mutation in list(mutations(trees[0])):
+        with lo.profile() as profile:
+            assert_frame_equal(awkward.filter(condition).collect(), expected)
+        if mutation[0][1] in (("left", "op", "right"), ("closed",)) and mutation[1] == "add":
+            assert profile.rows == len(AWKWARD)
 
 
 @pytest.mark.parametrize("engine", ["in-memory", "streaming"])

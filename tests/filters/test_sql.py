@@ -1,24 +1,20 @@
 """SQL text keeps the rows that DataFusion keeps in memory."""
 
-from dataclasses import replace
 from datetime import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import sqlglot
 
 import lakehouse_offload as lo
-from lakehouse_offload.filters.operands import FloatOrder
-from lakehouse_offload.filters.split import FilteredScan, RowFilter
-from lakehouse_offload.filters.sql import DATAFUSION, EXACT_DECIMALS, parse_filter
-from lakehouse_offload.filters.sql_tree import SqlTranslator
+from lakehouse_offload.filters.split import FilteredScan
+from lakehouse_offload.filters.sql import DATAFUSION, parse_filter
 from lakehouse_offload.model.predicate import TRUE, Compare
 from tests.random_rows import filtered_by_datafusion
 
 TRANSLATED = """
 x > 0.5 | x < 0 | x <= 0 | x = 0 | x = -0.0 | x >= 0 | x > -0.0 | x != 1 | not x < 1 | 0.5 < x
-x in (0, 5) | x in (0, 5, 6, 7) | x in (-0.0, 5, 6, 7) | x not in (0, 5, 6, 7) | x in (0, 5, 6)
+x in (0, 5) | x in (0, 5, 6) | x in (1, 5, 6, 7) | x not in (1, 5, 6, 7)
 x = 'NaN' | x < 'NaN' | x >= cast('NaN' as double) | x > '-NaN' | x < 'inf' | isnan(x)
 not isnan(x)
 f = 0.1 | f > 0.1 | f = '0.1' | f = 16777217 | f = 16777217.0 | f in (0.1, 16777217)
@@ -42,6 +38,7 @@ i not between 1 and 3 | i between 1 and 3 and b | b or i = 2 and id > 0 | not b 
 (i = 1 or s = 'a') is null | id = 1 -- or id = 2 | id /* and */ = 2 | id = 1;
 """
 ON_THE_CLIENT = """
+x in (0, 5, 6, 7) | x in (-0.0, 5, 6, 7) | x not in (0, 5, 6, 7)
 id + 1 = 3 | id > i | s ilike 'a' | s like '%b' | s like 'a_' | s like 'a\\%' | not s like 'a_'
 upper(s) = 'A' or id = 1 | not (id > 3 and id % 2 = 0) | big = 9007199254740992.0 | 1 = 1 | 1 = 2
 ts >= '2020-01-02 01:00:00.0000005' | day > '2020-01-02 05:00:00' | St['A'] = 1 | i in (1, '2')
@@ -87,15 +84,6 @@ def test_only_the_untranslated_conjuncts_reach_the_client(dataset):
 )
 def test_without_a_host_numbers_mean_what_they_say(text, expected, dataset):
     assert ids(dataset.source, parse_filter(dataset.source, text)) == expected
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"), [("x > 5", [1, 2, 7]), ("x < 0.05", [3, 4]), ("x = 'nan'", [1, 2])]
-)
-def test_another_engines_order_of_floats(text, expected, dataset):
-    rules = replace(EXACT_DECIMALS, floats=FloatOrder.NAN_LAST)
-    truth = SqlTranslator(dataset.source.columns, rules).translate(sqlglot.parse_one(text))
-    assert ids(dataset.source, RowFilter(truth.true)) == expected
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
+from lakehouse_offload.engines.arrow.filters import with_nan_last
 from lakehouse_offload.engines.arrow.fragments import dataset_of_parts
-from lakehouse_offload.engines.arrow.polars_filters import with_nan_last
 from lakehouse_offload.engines.arrow.scanner import DEFAULT_BATCH_ROWS, Projection, SourceScanner
 from lakehouse_offload.engines.arrow.views import SourceView
-from lakehouse_offload.filters.split import Batches
 from lakehouse_offload.model.columns import schema_of
 from lakehouse_offload.model.predicate import TRUE
 from lakehouse_offload.model.source import FileTask, Source, pinned
@@ -67,20 +66,12 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
         memory_pool: object = None,
     ) -> SourceScanner:
         """The arguments after `batch_size` tune pyarrow's own reader, and have no effect here."""
-        return SourceScanner(self.source, self.schema, columns, self._and(filter), batch_size)
-
-    def to_batches(
-        self,
-        columns: Projection = None,
-        filter: pc.Expression | None = None,
-        *rest: Any,
-        **more: Any,
-    ) -> Batches:
-        # Nothing but the caller tells a filter that Polars pushed from one that a user wrote.
+        # Polars passes no sign of itself, so only the caller tells its filters from a user's.
+        # pyarrow's compiled methods, such as `to_batches`, come here with no frame of their own.
         caller = sys._getframe(1).f_globals.get("__name__", "")
         if filter is not None and caller.startswith("polars."):
             filter = with_nan_last(filter, self.schema)
-        return self.scanner(columns, filter, *rest, **more).to_batches()
+        return SourceScanner(self.source, self.schema, columns, self._and(filter), batch_size)
 
     def filter(self, expression: pc.Expression) -> "SourceDataset":
         return SourceDataset(self.source, self.schema, self._and(expression))

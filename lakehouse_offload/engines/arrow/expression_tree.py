@@ -28,14 +28,14 @@ class Constant:
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class FunctionCall:
     expression: pc.Expression
     function: str
     arguments: tuple["Node", ...] = field(repr=False)
     options: pa.StructScalar | None
 
 
-Node = Field | Constant | Call
+Node = Field | Constant | FunctionCall
 
 
 def nodes_of(expression: pc.Expression) -> list[Node] | None:
@@ -60,7 +60,7 @@ def nodes_of(expression: pc.Expression) -> list[Node] | None:
         if key == "end":
             arguments = tuple(open_calls.pop())
             rebuilt = call(value, [argument.expression for argument in arguments], options)
-            node, options = Call(rebuilt, value, arguments, options), None
+            node, options = FunctionCall(rebuilt, value, arguments, options), None
         elif key == "literal":
             scalar = row.column(int(value))[0]
             node = Constant(pc.scalar(scalar), scalar)

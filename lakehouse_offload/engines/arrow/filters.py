@@ -2,22 +2,37 @@
 
 import functools
 import operator as operators
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lakehouse_offload.engines.arrow.expression_tree import Call, Constant, Field, Node, nodes_of
+from lakehouse_offload.engines.arrow.expression_tree import (
+    Constant,
+    Field,
+    FunctionCall,
+    Node,
+    call,
+    nodes_of,
+)
 from lakehouse_offload.filters.arrow_literals import comparand, members
-from lakehouse_offload.filters.operands import MIRRORED, Comparison, Operand
-from lakehouse_offload.filters.sql_tree import like
-from lakehouse_offload.filters.truth import MAX_NESTING, UNKNOWN, UNTRANSLATED, Truth, both, either
-from lakehouse_offload.model.columns import Column, find_column
-from lakehouse_offload.model.predicate import TRUE, Predicate, StartsWith, all_of, any_of
+from lakehouse_offload.filters.operands import MIRRORED, Comparison, Operand, Translator
+from lakehouse_offload.filters.truth import (
+    UNKNOWN,
+    UNTRANSLATED,
+    Branch,
+    Truth,
+    both,
+    either,
+    opposite,
+    split_conjuncts,
+)
+from lakehouse_offload.model.columns import Column, Path, columns_by_name, find_column
+from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, any_of
 from lakehouse_offload.model.values import is_bytes
 
-COMPARISONS: dict[str, Comparison] = {
+_COMPARISONS: dict[str, Comparison] = {
     "equal": "=",
     "not_equal": "!=",
     "less": "<",
@@ -41,12 +56,14 @@ def split_expression(columns: Sequence[Column], expression: pc.Expression) -> Sp
     nodes = nodes_of(expression)
     if nodes is None:
         return SplitExpression(residual=expression)
-    translator = _Translator(columns)
-    terms = _chained(nodes[-1], "and_kleene")
-    truths = [translator.translate(term, 0) for term in terms]
-    left = [term.expression for term, truth in zip(terms, truths, strict=True) if not truth.exact]
+    terms = split_conjuncts(nodes[-1], _ArrowTranslator(columns).read)
+    left = [
+        ~node.expression if negated else node.expression
+        for node, negated, truth in terms
+        if not truth.exact
+    ]
     return SplitExpression(
-        all_of(truth.true for truth in truths),
+        all_of(truth.true for _, _, truth in terms),
         functools.reduce(operators.and_, left) if left else None,
     )
 
@@ -59,79 +76,71 @@ def names_in(expression: pc.Expression) -> set[str] | None:
     return {node.path[0] for node in nodes if isinstance(node, Field)}
 
 
-class _Translator:
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self._columns = columns
-        self._names = {column.name for column in columns}
+def _choice(terms: Sequence[Truth]) -> Truth:
+    """`if_else`. DuckDB and Polars wrap `is_in` in it, to make that unknown for a null."""
+    condition, then, otherwise = terms
+    chosen = [(condition.true, then), (condition.false, otherwise)]
+    return Truth(
+        any_of(all_of([where, value.true]) for where, value in chosen),
+        any_of(all_of([where, value.false]) for where, value in chosen),
+        all(term.exact for term in terms),
+    )
 
-    def translate(self, node: Node, depth: int) -> Truth:
+
+_BRANCHES: dict[str, Callable[[Sequence[Truth]], Truth]] = {
+    "and_kleene": both,
+    "or_kleene": either,
+    "invert": opposite,
+    "if_else": _choice,
+}
+
+
+class _ArrowTranslator(Translator):
+    def read(self, node: Node) -> Truth | Branch:
         if isinstance(node, Constant):
             value = node.value.as_py()
             return Truth.constant(value) if isinstance(value, bool | None) else UNTRANSLATED
         if isinstance(node, Field):
-            flag = self._operand(node)
-            return flag.compare("=", 1) if flag and flag.type == pa.bool_() else UNTRANSLATED
-        if depth > MAX_NESTING:
-            return UNTRANSLATED
-        if node.function in ("and_kleene", "or_kleene"):
-            terms = (self.translate(term, depth + 1) for term in _chained(node, node.function))
-            return both(terms) if node.function == "and_kleene" else either(terms)
-        if node.function == "invert":
-            return ~self.translate(node.arguments[0], depth + 1)
-        if node.function == "if_else":
-            return self._choice(*(self.translate(term, depth + 8) for term in node.arguments))
-        if operator := COMPARISONS.get(node.function):
-            return self._comparison(node.arguments[0], operator, node.arguments[1])
-        operand = self._operand(node.arguments[0]) if len(node.arguments) == 1 else None
+            return flag.as_condition() if (flag := self.operand(node)) else UNTRANSLATED
+        if combine := _BRANCHES.get(node.function):
+            return Branch(combine, node.arguments)
+        if operator := _COMPARISONS.get(node.function):
+            return self.comparison(node.arguments[0], operator, node.arguments[1])
+        operand = self.operand(node.arguments[0]) if len(node.arguments) == 1 else None
         return _test(operand, node) if operand else UNTRANSLATED
 
-    @staticmethod
-    def _choice(condition: Truth, then: Truth, otherwise: Truth) -> Truth:
-        """DuckDB and Polars wrap `is_in` like this, to make it unknown for a null."""
-        chosen = [(condition.true, then), (condition.false, otherwise)]
-        return Truth(
-            any_of(all_of([where, value.true]) for where, value in chosen),
-            any_of(all_of([where, value.false]) for where, value in chosen),
-            condition.exact and then.exact and otherwise.exact,
-        )
+    def path(self, node: Node) -> Path | None:
+        return node.path if isinstance(node, Field) else None
 
-    def _comparison(self, left: Node, operator: Comparison, right: Node) -> Truth:
-        if isinstance(left, Constant):
-            left, operator, right = right, MIRRORED[operator], left
-        operand = self._operand(left)
-        if operand is None or not isinstance(right, Constant):
+    def compare(self, operand: Operand, operator: Comparison, node: Node) -> Truth:
+        if not isinstance(node, Constant):
             return UNTRANSLATED
-        if not right.value.is_valid:
+        if not node.value.is_valid:
             return UNKNOWN
-        literal = comparand(operand.type, right.value)
+        literal = comparand(operand.type, node.value)
         return UNTRANSLATED if literal is None else operand.compare(operator, literal)
 
-    def _operand(self, node: Node) -> Operand | None:
-        if not isinstance(node, Field) or node.path[0] not in self._names:
-            return None
-        return Operand(node.path, find_column(self._columns, node.path).type)
 
-
-def _test(operand: Operand, node: Call) -> Truth:
+def _test(operand: Operand, node: FunctionCall) -> Truth:
     options = node.options
     match node.function:
         case "is_valid":
             return ~operand.is_null()
         case "is_null":
             nan_too = options is not None and options["nan_is_null"].as_py()
-            if nan_too and pa.types.is_floating(operand.type):
+            if nan_too and operand.is_floating:
                 return either([operand.is_null(), operand.is_nan()])
             return operand.is_null()
-        case "is_nan" if pa.types.is_floating(operand.type):
+        case "is_nan" if operand.is_floating:
             return operand.is_nan()
         case "is_in" if options is not None:
             return _is_in(operand, options)
         case "starts_with" | "match_like" if options is not None and is_bytes(operand.type):
             if options["ignore_case"].as_py():
                 return UNTRANSLATED
-            if node.function == "match_like":
-                return like(operand, options["pattern"].as_py(), "\\")
-            return Truth.of(StartsWith(operand.path, options["pattern"].as_py().encode()))
+            pattern = options["pattern"].as_py()
+            is_like = node.function == "match_like"
+            return operand.like(pattern) if is_like else operand.starts_with(pattern.encode())
     return UNTRANSLATED
 
 
@@ -147,16 +156,60 @@ def _is_in(operand: Operand, options: pa.StructScalar) -> Truth:
         found = either([found, both([operand.is_nan(), UNTRANSLATED])])
     if nulls == _MATCH_NULLS and value_set.null_count:
         return either([found, operand.is_null()])
-    return Truth(found.true, either([~found, operand.is_null()]).true, found.exact)
+    return operand.false_for_null(found)
 
 
-def _chained(node: Node, function: str) -> list[Node]:
-    """Return the terms of a chain of one function, however long, from left to right."""
-    terms, pending = [], [node]
-    while pending:
-        term = pending.pop()
-        if isinstance(term, Call) and term.function == function:
-            pending += reversed(term.arguments)
+def with_nan_last(expression: pc.Expression, schema: pa.Schema) -> pc.Expression:
+    """Return the expression that pyarrow evaluates as Polars would evaluate the given one.
+
+    Polars orders NaN above all numbers and equal to itself, yet it pushes to a Dataset the plain
+    comparisons, which NaN fails, and does not check the rows again.
+    """
+    nodes = nodes_of(expression)
+    if nodes is None:
+        return expression
+    rewritten: dict[Node, pc.Expression] = {}
+    floating: set[Node] = set()
+    for node in nodes:
+        rewritten[node] = node.expression
+        if isinstance(node, Field):
+            columns = columns_by_name([schema.field(node.path[0])])
+            if pa.types.is_floating(find_column(columns, node.path).type):
+                floating.add(node)
+        elif isinstance(node, Constant):
+            if pa.types.is_floating(node.value.type):
+                floating.add(node)
         else:
-            terms.append(term)
-    return terms
+            plain = call(node.function, [rewritten[term] for term in node.arguments], node.options)
+            if node.function in _COMPARISONS and floating.intersection(node.arguments):
+                plain = _compared(node, plain)
+            rewritten[node] = plain
+    return rewritten[nodes[-1]]
+
+
+def _compared(node: FunctionCall, plain: pc.Expression) -> pc.Expression:
+    left, right = node.arguments
+    operator: Comparison = _COMPARISONS[node.function]
+    if isinstance(left, Constant):
+        left, operator, right = right, MIRRORED[operator], left
+    left_is_nan = left.expression.is_nan()
+    if isinstance(right, Constant):
+        if not right.value.is_valid:
+            return plain
+        if right.value.as_py() == right.value.as_py():
+            return plain | left_is_nan if ">" in operator else plain
+        right_is_nan = pc.scalar(True)
+    else:
+        right_is_nan = right.expression.is_nan()
+    # Where either side is NaN, being NaN is the only thing to compare.
+    by_nan = {
+        "=": left_is_nan & right_is_nan,
+        "!=": ~left_is_nan | ~right_is_nan,
+        "<": ~left_is_nan & right_is_nan,
+        "<=": ~left_is_nan | right_is_nan,
+        ">": left_is_nan & ~right_is_nan,
+        ">=": left_is_nan | ~right_is_nan,
+    }[operator]
+    known = left.expression.is_valid() & right.expression.is_valid()
+    chosen = call("if_else", [left_is_nan | right_is_nan, by_nan, plain])
+    return call("if_else", [known, chosen, pc.scalar(pa.scalar(None, pa.bool_()))])

@@ -16,10 +16,18 @@ from dask.dataframe.dask_expr import _expr as nodes
 from dask.dataframe.dask_expr._accessor import FunctionMap, PropertyMap
 
 from lakehouse_offload.filters.arrow_literals import comparand
-from lakehouse_offload.filters.operands import MIRRORED, Comparison, Operand
-from lakehouse_offload.filters.truth import MAX_NESTING, UNTRANSLATED, Truth, both, either
-from lakehouse_offload.model.columns import Column
-from lakehouse_offload.model.predicate import TRUE, IsNull, Predicate, StartsWith, any_of
+from lakehouse_offload.filters.operands import Comparison, Operand, Translator
+from lakehouse_offload.filters.truth import (
+    UNTRANSLATED,
+    Branch,
+    Truth,
+    both,
+    either,
+    opposite,
+    translate,
+)
+from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.predicate import TRUE, Predicate, any_of
 from lakehouse_offload.model.values import Literal
 
 _COMPARISONS: dict[type, Comparison] = {
@@ -42,7 +50,7 @@ def necessary_predicate(columns: Sequence[Column], read: Any, condition: Any) ->
     """Return a predicate on `columns` that keeps at least the rows that `read[condition]` has."""
     if not _is_row_by_row(read, condition):
         return TRUE
-    return _Translator(columns, read).translate(condition, 0).true
+    return translate(condition, _DaskTranslator(columns, read).read).true
 
 
 def _is_row_by_row(read: Any, condition: Any) -> bool:
@@ -63,59 +71,50 @@ def _is_row_by_row(read: Any, condition: Any) -> bool:
     return True
 
 
-class _Translator:
-    def __init__(self, columns: Sequence[Column], read: Any) -> None:
-        self._types = {column.name: column.type for column in columns if not column.children}
-        self._read = read
+class _DaskTranslator(Translator):
+    def __init__(self, columns: Sequence[Column], frame: Any) -> None:
+        super().__init__([column for column in columns if not column.children])
+        self._frame = frame
 
-    def translate(self, node: Any, depth: int) -> Truth:
-        if depth > MAX_NESTING or not isinstance(node, nodes.Expr):
+    def read(self, node: Any) -> Truth | Branch:
+        if not isinstance(node, nodes.Expr):
             return UNTRANSLATED
         if isinstance(node, nodes.And | nodes.Or):
-            terms = (self.translate(term, depth + 1) for term in _chained(node))
-            return both(terms) if isinstance(node, nodes.And) else either(terms)
+            return Branch(both if isinstance(node, nodes.And) else either, [node.left, node.right])
         if isinstance(node, nodes.Invert):
-            return ~self.translate(node.frame, depth + 1)
+            return Branch(opposite, [node.frame])
         if isinstance(node, nodes.NE):
-            return ~self._comparison(node.left, "=", node.right)
+            return ~self.comparison(node.left, "=", node.right)
         if operator := _COMPARISONS.get(type(node)):
-            return self._comparison(node.left, operator, node.right)
+            return self.comparison(node.left, operator, node.right)
         if isinstance(node, nodes.Between):
-            above: Comparison = ">=" if node.inclusive in ("both", "left") else ">"
-            below: Comparison = "<=" if node.inclusive in ("both", "right") else "<"
-            ends = ((above, node.left), (below, node.right))
-            return both(self._comparison(node.frame, *end) for end in ends)
-        if flag := self._operand(node):
-            return flag.compare("=", 1) if flag.type == pa.bool_() else UNTRANSLATED
-        operand = self._operand(node.operands[0])
+            return self.between(node.frame, node.left, node.right, node.inclusive)
+        if flag := self.operand(node):
+            return flag.as_condition()
+        operand = self.operand(node.operands[0])
         return _test(operand, node) if operand else UNTRANSLATED
 
-    def _comparison(self, left: Any, operator: Comparison, right: Any) -> Truth:
-        if not isinstance(left, nodes.Expr):
-            left, operator, right = right, MIRRORED[operator], left
-        if (operand := self._operand(left)) is None:
-            return UNTRANSLATED
-        if isinstance(right, str) and _is_moment(operand.type):
-            right = _parsed(right, getattr(operand.type, "tz", None))
-        if (literal := _literal(operand.type, right)) is None:
+    def path(self, node: Any) -> Path | None:
+        if not isinstance(node, nodes.Projection) or node.frame._name != self._frame._name:
+            return None
+        name = node.operand("columns")
+        return (name,) if isinstance(name, str) else None
+
+    def compare(self, operand: Operand, operator: Comparison, node: Any) -> Truth:
+        if isinstance(node, str) and _is_moment(operand.type):
+            node = _parsed(node, getattr(operand.type, "tz", None))
+        if (literal := _literal(operand.type, node)) is None:
             return UNTRANSLATED
         readings = [operand.compare(operator, literal)]
         if operand.type == pa.float32():
             # Whether NumPy first rounds the number to a float32 depends on how it was written.
             with np.errstate(over="ignore"):
-                readings.append(operand.compare(operator, float(np.float32(right))))
+                readings.append(operand.compare(operator, float(np.float32(node))))
         return _one_of(operand, readings)
-
-    def _operand(self, node: Any) -> Operand | None:
-        if not isinstance(node, nodes.Projection) or node.frame._name != self._read._name:
-            return None
-        name = node.operand("columns")
-        is_known = isinstance(name, str) and name in self._types
-        return Operand((name,), self._types[name]) if is_known else None
 
 
 def _test(operand: Operand, node: Any) -> Truth:
-    floating = pa.types.is_floating(operand.type)
+    floating = operand.is_floating
     if isinstance(node, nodes.IsNa | nodes.NotNull):
         missing = either([operand.is_null(), operand.is_nan()]) if floating else operand.is_null()
         return missing if isinstance(node, nodes.IsNa) else ~missing
@@ -133,17 +132,14 @@ def _test(operand: Operand, node: Any) -> Truth:
     if isinstance(node, FunctionMap) and (node.accessor, node.attr) == ("str", "startswith"):
         prefix = node.args[0] if len(node.args) == 1 and not node.kwargs else None
         if isinstance(prefix, str) and operand.type in _STRINGS:
-            return _one_of(operand, [Truth.of(StartsWith(operand.path, prefix.encode()))])
+            return _one_of(operand, [operand.starts_with(prefix.encode())])
     return UNTRANSLATED
 
 
 def _one_of(operand: Operand, readings: Sequence[Truth]) -> Truth:
     """Return what covers each reading of a test, and a null being false."""
-    return Truth(
-        any_of(reading.true for reading in readings),
-        any_of([IsNull(operand.path), *(reading.false for reading in readings)]),
-        exact=False,
-    )
+    true, false = any_of(one.true for one in readings), any_of(one.false for one in readings)
+    return operand.false_for_null(Truth(true, false, exact=False))
 
 
 def _literal(kind: pa.DataType, value: Any) -> Literal | None:
@@ -186,15 +182,3 @@ def _parsed(text: str, zone: str | None) -> pd.Timestamp | None:
         return moment.tz_localize(zone) if moment.tz is None else moment
     except ValueError:
         return None
-
-
-def _chained(node: Any) -> list[Any]:
-    """Return the terms of a chain of one operator, however long."""
-    terms, pending = [], [node]
-    while pending:
-        term = pending.pop()
-        if type(term) is type(node):
-            pending += [term.right, term.left]
-        else:
-            terms.append(term)
-    return terms

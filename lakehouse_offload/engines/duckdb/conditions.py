@@ -16,8 +16,8 @@ from lakehouse_offload.engines.duckdb.expressions import (
     SqlType,
 )
 from lakehouse_offload.filters.operands import MIRRORED, Comparison, FloatOrder, Operand
-from lakehouse_offload.filters.truth import MAX_NESTING, UNTRANSLATED, Truth, both, either
-from lakehouse_offload.model.predicate import Matches, StartsWith
+from lakehouse_offload.filters.truth import UNTRANSLATED, Branch, Truth, both, either, opposite
+from lakehouse_offload.model.predicate import Matches
 from lakehouse_offload.model.values import Literal, storage_type
 
 _COMPARISONS: dict[str, Comparison] = {
@@ -58,18 +58,16 @@ class _Tested:
         return Fraction(value) / self.scale
 
 
-def translate(condition: Expression, depth: int = 0) -> Truth:
+def read_condition(condition: Expression) -> Truth | Branch:
+    """The `Reader` of DuckDB's conditions."""
     if isinstance(condition, Constant):
         return Truth.constant(None if condition.value is None else bool(condition.value))
     if isinstance(condition, Field):
-        return _operand(condition).compare("=", 1)
-    if depth > MAX_NESTING:
-        return UNTRANSLATED
+        return _operand(condition).as_condition()
     if condition.name in ("CONJUNCTION_AND", "CONJUNCTION_OR"):
-        terms = (translate(term, depth + 1) for term in condition.arguments)
-        return both(terms) if condition.name == "CONJUNCTION_AND" else either(terms)
+        return Branch(both if condition.name == "CONJUNCTION_AND" else either, condition.arguments)
     if condition.name == "OPERATOR_NOT":
-        return ~translate(condition.arguments[0], depth + 1)
+        return Branch(opposite, condition.arguments)
     truth = _test(_NEGATIONS.get(condition.name, condition.name), condition)
     return ~truth if condition.name in _NEGATIONS else truth
 
@@ -109,7 +107,7 @@ def _text_test(name: str, operand: Operand, values: Sequence[Literal | None]) ->
     pattern: str | None = None
     match name, texts:
         case (("prefix" | "starts_with" | "^@"), [text]):
-            return Truth.of(StartsWith(operand.path, text.encode()))
+            return operand.starts_with(text.encode())
         case "contains", [text]:
             pattern = patterns.literal(text)
         case (("suffix" | "ends_with"), [text]):

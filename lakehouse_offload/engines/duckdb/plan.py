@@ -205,7 +205,9 @@ def _key_of(mark: int, expression: Expression) -> frozenset[Key]:
 
 
 def _lineage(expression: Node, inputs: _Columns) -> _Lineage:
-    if name_of_call(expression) == "OPERATOR_CAST" and "return_type" in (inner := expression["children"][0]):
+    if name_of_call(expression) == "OPERATOR_CAST" and "return_type" in (
+        inner := expression["children"][0]
+    ):
         kinds = type_of(inner["return_type"]), type_of(expression["return_type"])
         return _lineage(inner, inputs) if widening(*kinds) == 1 else _COMPUTED
     if expression["expression_class"] != "BOUND_REF" or type_of(expression["return_type"]) == OTHER:

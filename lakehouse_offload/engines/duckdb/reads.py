@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from lakehouse_offload.engines.duckdb.aggregates import Grouping, is_reducible
-from lakehouse_offload.engines.duckdb.conditions import translate
+from lakehouse_offload.engines.duckdb.conditions import read_condition
 from lakehouse_offload.engines.duckdb.expressions import Field, column_names, read
 from lakehouse_offload.engines.duckdb.plan import Access
 from lakehouse_offload.engines.duckdb.syntax import Reference
 from lakehouse_offload.engines.duckdb.tables import Table
+from lakehouse_offload.filters.truth import translate
 from lakehouse_offload.model.columns import Column, Path
 from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, any_of
 from lakehouse_offload.scan.reduce.reduction import Reduction
@@ -42,7 +43,10 @@ class TableRead:
         self.columns: Sequence[Column] = [
             c for c in table.columns if c.name in names or not accesses
         ]
-        truths = [[(one, translate(one)) for one in access.conditions] for access in accesses]
+        truths = [
+            [(one, translate(one, read_condition)) for one in access.conditions]
+            for access in accesses
+        ]
         self.predicate = any_of(all_of(t.true for _, t in terms) for terms in truths or [[]])
         inexact = [one for terms in truths for one, truth in terms if not truth.exact]
         self.tested_in_client = column_names(inexact)

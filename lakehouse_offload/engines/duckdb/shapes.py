@@ -11,7 +11,7 @@ Node = dict[str, Any]
 """Part of a parse tree or of a plan, as DuckDB serialises them."""
 
 UNKNOWN = "UNKNOWN"
-"""The kind that `blank_unknown_nodes` gives to the operators and expressions that must not be read."""
+"""The kind of the operators and expressions that were blanked out."""
 
 _NULL = type(None)
 _LOCATION = "query_location query_location_length"

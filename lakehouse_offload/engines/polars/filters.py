@@ -1,7 +1,7 @@
 """What storage can test of a Polars expression. Polars tests the rows that arrive again.
 
-This module alone reads the JSON that Polars serialises expressions to. What it does not recognise
-there is not pushed.
+This module alone reads the JSON that Polars serialises expressions to. A node with any key or word
+that is not listed here is not pushed.
 """
 
 import io
@@ -13,10 +13,19 @@ import polars as pl
 import pyarrow as pa
 
 from lakehouse_offload.filters.arrow_literals import comparand, members
-from lakehouse_offload.filters.operands import MIRRORED, Comparison, FloatOrder, Operand
-from lakehouse_offload.filters.truth import MAX_NESTING, UNKNOWN, UNTRANSLATED, Truth, both, either
-from lakehouse_offload.model.columns import Column, Path, find_column
-from lakehouse_offload.model.predicate import TRUE, Predicate, StartsWith
+from lakehouse_offload.filters.operands import Comparison, FloatOrder, Operand, Translator
+from lakehouse_offload.filters.truth import (
+    UNKNOWN,
+    UNTRANSLATED,
+    Branch,
+    Truth,
+    both,
+    either,
+    opposite,
+    translate,
+)
+from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.predicate import TRUE, Predicate
 from lakehouse_offload.model.values import is_bytes
 
 _COMPARISONS: dict[str, Comparison] = {
@@ -36,72 +45,81 @@ def necessary_predicate(columns: Sequence[Column], expression: pl.Expr) -> Predi
         tree = json.loads(expression.meta.serialize(format="json"))
     except (pl.exceptions.PolarsError, RecursionError):
         return TRUE  # a Python function that does not pickle, or thousands of levels
-    return _Translator(columns).translate(tree, 0).true
+    return translate(tree, _PolarsTranslator(columns).read).true
 
 
-class _Translator:
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self._columns = columns
+class _PolarsTranslator(Translator):
+    floats = FloatOrder.NAN_LAST
 
-    def translate(self, node: Any, depth: int) -> Truth:
-        if depth > MAX_NESTING:
-            return UNTRANSLATED
-        match node:
-            case {"BinaryExpr": {"op": "And" | "Or" as operator}}:
-                terms = (self.translate(term, depth + 1) for term in _chained(node, operator))
-                return both(terms) if operator == "And" else either(terms)
-            case {"BinaryExpr": {"left": left, "op": str(name), "right": right}}:
-                if name in _COMPARISONS:
-                    return self._comparison(left, _COMPARISONS[name], right)
-            case {"Function": {"function": {"Boolean": "Not"}, "input": [term]}}:
-                return ~self.translate(term, depth + 1)
-            case {"Function": {"function": {"Boolean": {"IsBetween": {"closed": closed}}}}}:
-                tested, lower, upper = node["Function"]["input"]
-                above: Comparison = ">=" if closed in ("Both", "Left") else ">"
-                below: Comparison = "<=" if closed in ("Both", "Right") else "<"
-                return both(
-                    [self._comparison(tested, above, lower), self._comparison(tested, below, upper)]
-                )
-            case {"Function": {"function": function, "input": [tested, *arguments]}}:
-                if operand := self._operand(tested):
-                    return _test(operand, function, arguments)
-        flag = self._operand(node)
-        return flag.compare("=", 1) if flag and flag.type == pa.bool_() else UNTRANSLATED
+    def read(self, node: Any) -> Truth | Branch:
+        match _parts(node):
+            case [("And" | "Or") as name], [_, _] as terms:
+                return Branch(both if name == "And" else either, terms)
+            case ["Boolean", "Not"], [term]:
+                return Branch(opposite, [term])
+            case [str(name)], [left, right] if name in _COMPARISONS:
+                return self.comparison(left, _COMPARISONS[name], right)
+            case ["Boolean", "IsBetween", "closed", closed], [tested, low, high]:
+                if closed in ("Both", "Left", "Right", "None"):
+                    return self.between(tested, low, high, closed.lower())
+            case function, [tested, *arguments] if operand := self.operand(tested):
+                if function[0] != "StructExpr":
+                    return _test(operand, function, list(map(_literal, arguments)))
+        return flag.as_condition() if (flag := self.operand(node)) else UNTRANSLATED
 
-    def _comparison(self, left: Any, operator: Comparison, right: Any) -> Truth:
-        if "Literal" in left:
-            left, operator, right = right, MIRRORED[operator], left
-        operand, values = self._operand(left), _literal(right)
-        if operand is None or values is None or not _is_comparable(operand, values.dtype):
+    def path(self, node: Any) -> Path | None:
+        match _parts(node):
+            case ["Column", str(name)], []:
+                return (name,)
+            case ["StructExpr", "FieldByName", str(name)], [parent]:
+                path = self.path(parent)
+                return path and (*path, name)
+        return None
+
+    def compare(self, operand: Operand, operator: Comparison, node: Any) -> Truth:
+        values = _literal(node)
+        if values is None or not _is_comparable(operand, values.dtype):
             return UNTRANSLATED
         if values.has_nulls():
             return UNKNOWN
         literal = comparand(operand.type, _arrow(values)[0])
         return UNTRANSLATED if literal is None else operand.compare(operator, literal)
 
-    def _operand(self, node: Any) -> Operand | None:
-        path = _path(node)
-        if path is None or not any(column.name == path[0] for column in self._columns):
-            return None
-        return Operand(path, find_column(self._columns, path).type, FloatOrder.NAN_LAST)
+
+def _parts(node: Any) -> tuple[list[Any], list[Any]]:
+    """Return the words that say what a node does, and the nodes that it does it to."""
+    match words := _words(node):
+        case ["BinaryExpr", {"left": left, "op": operator, "right": right, **rest}] if not rest:
+            return _words(operator), [left, right]
+        case ["Function", {"function": function, "input": list(inputs), **rest}] if not rest:
+            return _words(function), inputs
+    return words, []
 
 
-def _test(operand: Operand, function: Any, arguments: list[Any]) -> Truth:
-    argument = _literal(arguments[0]) if len(arguments) == 1 else None
-    if argument is not None and argument.has_nulls():
-        return UNTRANSLATED
-    match function:
-        case {"Boolean": "IsNull"}:
-            return operand.is_null()
-        case {"Boolean": "IsNotNull"}:
-            return ~operand.is_null()
-        case {"Boolean": "IsNan" | "IsNotNan" as name} if pa.types.is_floating(operand.type):
+def _words(value: Any) -> list[Any]:
+    """Flatten objects of one key: `{"Boolean": "Not"}` gives both words. With a second key, an
+    object stays whole, and so matches no list of words."""
+    words = []
+    while isinstance(value, dict) and len(value) == 1:
+        ((word, value),) = value.items()
+        words.append(word)
+    return [*words, value]
+
+
+def _test(operand: Operand, function: list[Any], arguments: list[pl.Series | None]) -> Truth:
+    kinds = (pl.String, pl.List)
+    match (
+        function,
+        [one[0] if one is not None and one.dtype in kinds else None for one in arguments],
+    ):
+        case ["Boolean", ("IsNull" | "IsNotNull") as name], []:
+            return operand.is_null() if name == "IsNull" else ~operand.is_null()
+        case ["Boolean", ("IsNan" | "IsNotNan") as name], [] if operand.is_floating:
             return operand.is_nan() if name == "IsNan" else ~operand.is_nan()
-        case {"StringExpr": "StartsWith"} if argument is not None and is_bytes(operand.type):
-            return Truth.of(StartsWith(operand.path, argument.item().encode()))
-        case {"Boolean": {"IsIn": {"nulls_equal": False}}} if argument is not None:
-            listed = argument.item()
-            if isinstance(listed, pl.Series) and _is_comparable(operand, listed.dtype):
+        case ["StringExpr", "StartsWith"], [str(prefix)] if is_bytes(operand.type):
+            return operand.starts_with(prefix.encode())
+        case ["Boolean", "IsIn", "nulls_equal", False], [pl.Series() as listed]:
+            if _is_comparable(operand, listed.dtype):
                 values = members(operand.type, _arrow(listed))
                 return UNTRANSLATED if values is None else operand.is_in(values)
     return UNTRANSLATED
@@ -116,43 +134,21 @@ def _is_comparable(operand: Operand, given: pl.DataType) -> bool:
 
 
 def _literal(node: Any) -> pl.Series | None:
-    match node:
-        case {"Literal": {"Scalar": {**scalar}}}:
-            ((kind, value),) = scalar.items()
-            if kind in _FLOATS:
-                # JSON has null for NaN and both infinities, and Polars may misread a last digit.
-                return None if value is None else pl.Series([value], dtype=_FLOATS[kind])
-            if kind in ("Int128", "UInt128"):  # Arrow has no such types
-                return None
+    match _words(node):
+        case ["Literal", "Scalar", str(kind), value] if kind in _FLOATS:
+            # JSON has null for NaN and both infinities, and Polars may misread a last digit.
+            return pl.Series([value], dtype=_FLOATS[kind]) if isinstance(value, float) else None
+        case ["Literal", "Scalar", *_]:
             try:
                 text = io.StringIO(json.dumps(node))
-                return pl.select(pl.Expr.deserialize(text, format="json")).to_series()
+                found = pl.select(pl.Expr.deserialize(text, format="json")).to_series()
             except pl.exceptions.PolarsError:
                 return None
+            # Arrow has no integers of 128 bits.
+            is_usable = not found.dtype.is_float() and found.dtype not in (pl.Int128, pl.UInt128)
+            return found if is_usable else None
     return None
 
 
 def _arrow(values: pl.Series) -> pa.Array:
     return values.to_arrow(compat_level=pl.CompatLevel.oldest())
-
-
-def _path(node: Any) -> Path | None:
-    match node:
-        case {"Column": str(name)}:
-            return (name,)
-        case {"Function": {"function": {"StructExpr": {"FieldByName": name}}, "input": [parent]}}:
-            path = _path(parent)
-            return path and (*path, name)
-    return None
-
-
-def _chained(node: Any, operator: str) -> list[Any]:
-    """Return the terms of a chain of one operator, however long."""
-    terms, pending = [], [node]
-    while pending:
-        match term := pending.pop():
-            case {"BinaryExpr": {"left": left, "op": found, "right": right}} if found == operator:
-                pending += [right, left]
-            case _:
-                terms.append(term)
-    return terms

@@ -7,10 +7,10 @@ import pyarrow as pa
 from pyspark.sql import datasource as spark
 
 from lakehouse_offload.filters.arrow_literals import comparand
-from lakehouse_offload.filters.operands import Comparison, FloatOrder, Operand
-from lakehouse_offload.filters.truth import UNTRANSLATED, Truth
-from lakehouse_offload.model.columns import Column, find_column
-from lakehouse_offload.model.predicate import TRUE, Predicate, StartsWith, all_of
+from lakehouse_offload.filters.operands import Comparison, FloatOrder, Operand, Translator
+from lakehouse_offload.filters.truth import UNTRANSLATED, Branch, Truth, both, opposite, translate
+from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.predicate import TRUE, Predicate
 from lakehouse_offload.model.values import Literal, is_bytes
 
 _COMPARISONS: dict[type, Comparison] = {
@@ -24,35 +24,44 @@ _COMPARISONS: dict[type, Comparison] = {
 
 def necessary_predicate(columns: Sequence[Column], filters: Iterable[spark.Filter]) -> Predicate:
     """Return a predicate on `columns` that keeps at least the rows that pass all the filters."""
-    return all_of(_translate(columns, pushed).true for pushed in filters)
+    return translate(list(filters), _SparkTranslator(columns).read).true
 
 
-def _translate(columns: Sequence[Column], pushed: Any) -> Truth:
-    if isinstance(pushed, spark.Not):
-        return ~_translate(columns, pushed.child)
-    path = pushed.attribute
-    if not any(column.name == path[0] for column in columns):
-        return UNTRANSLATED
-    operand = Operand(path, find_column(columns, path).type, FloatOrder.NAN_LAST)
-    if isinstance(pushed, spark.IsNull | spark.IsNotNull):
-        return operand.is_null() if isinstance(pushed, spark.IsNull) else ~operand.is_null()
-    if isinstance(pushed, spark.In):
-        literals = [_literal(operand, value) for value in pushed.value if value is not None]
-        if None in literals:
+class _SparkTranslator(Translator):
+    floats = FloatOrder.NAN_LAST
+
+    def read(self, node: Any) -> Truth | Branch:
+        if isinstance(node, list):
+            return Branch(both, node)
+        if isinstance(node, spark.Not):
+            return Branch(opposite, [node.child])
+        if (operand := self.operand(node)) is None:
             return UNTRANSLATED
-        found = operand.is_in(literals)
-        # Whether Spark finds -0.0 in a list with 0.0 depends on the length of the list.
-        return Truth(found.true, TRUE, False) if pa.types.is_floating(operand.type) else found
-    literal = _literal(operand, pushed.value)
-    if literal is None:
+        if operator := _COMPARISONS.get(type(node)):
+            return self.compare(operand, operator, node.value)
+        match node:
+            case spark.IsNull():
+                return operand.is_null()
+            case spark.IsNotNull():
+                return ~operand.is_null()
+            case spark.EqualNullSafe():
+                return self.compare(operand, "=", node.value).is_true()
+            case spark.StringStartsWith(value=str(prefix)) if is_bytes(operand.type):
+                return operand.starts_with(prefix.encode())
+            case spark.In():
+                literals = [_literal(operand, value) for value in node.value if value is not None]
+                if None not in literals:
+                    found = operand.is_in(literals)
+                    # Whether Spark finds -0.0 in a list with 0.0 depends on the list's length.
+                    return Truth(found.true, TRUE, False) if operand.is_floating else found
         return UNTRANSLATED
-    if operator := _COMPARISONS.get(type(pushed)):
-        return operand.compare(operator, literal)
-    if isinstance(pushed, spark.EqualNullSafe):
-        return operand.compare("=", literal).is_true()
-    if isinstance(pushed, spark.StringStartsWith) and isinstance(literal, bytes):
-        return Truth.of(StartsWith(path, literal))
-    return UNTRANSLATED
+
+    def path(self, node: Any) -> Path:
+        return tuple(node.attribute)
+
+    def compare(self, operand: Operand, operator: Comparison, node: Any) -> Truth:
+        literal = _literal(operand, node)
+        return UNTRANSLATED if literal is None else operand.compare(operator, literal)
 
 
 def _literal(operand: Operand, value: Any) -> Literal | None:

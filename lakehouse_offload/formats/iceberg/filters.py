@@ -6,37 +6,23 @@ pyiceberg binds a filter and has Arrow evaluate it. That is SQL's logic, except:
   comparison with a number beyond the column's type. Nulls then fare like any other row.
 """
 
-import math
-from typing import Any
+from functools import partial
 
 import pyarrow as pa
 from pyiceberg import expressions as iceberg
 from pyiceberg.expressions import BooleanExpression
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError, error_like
+from lakehouse_offload.filters.operands import Comparison, Operand
+from lakehouse_offload.filters.truth import Branch, Truth, both, either, opposite, translate
 from lakehouse_offload.formats.iceberg.filter_text import to_expression
-from lakehouse_offload.formats.iceberg.literals import Binder, OutOfRange
+from lakehouse_offload.formats.iceberg.literals import ColumnLiterals, OutOfRange
 from lakehouse_offload.formats.iceberg.selection import ColumnNames
-from lakehouse_offload.model.columns import Column, Path
-from lakehouse_offload.model.predicate import (
-    FALSE,
-    MAX_PREDICATE_DEPTH,
-    TRUE,
-    HasSignBit,
-    In,
-    IsNan,
-    IsNull,
-    Operator,
-    Predicate,
-    StartsWith,
-    all_of,
-    any_of,
-    negate,
-)
+from lakehouse_offload.model.predicate import MAX_PREDICATE_DEPTH, TRUE, Predicate
 from lakehouse_offload.model.source import Source
-from lakehouse_offload.model.values import compare, is_bytes, is_in
+from lakehouse_offload.model.values import is_bytes
 
-_OPERATORS: dict[type, Operator] = {
+_OPERATORS: dict[type, Comparison] = {
     iceberg.LessThan: "<",
     iceberg.LessThanOrEqual: "<=",
     iceberg.GreaterThan: ">",
@@ -58,88 +44,58 @@ def parse_filter(
     expression = to_expression(row_filter)
     if isinstance(expression, iceberg.AlwaysTrue):
         return TRUE
-    return _translate(expression, False, ColumnNames(source.columns, case_sensitive), depth=0)
-
-
-def _translate(root: BooleanExpression, negated: bool, names: ColumnNames, depth: int) -> Predicate:
-    """Walk one run of ANDs, or of ORs, in a loop. Only a change between the two recurses."""
-    if depth > MAX_PREDICATE_DEPTH:
+    read = partial(_read, ColumnNames(source.columns, case_sensitive))
+    truth = translate(expression, read, MAX_PREDICATE_DEPTH)
+    if not truth.exact:  # Every test has a translation, so only the depth can be at fault.
         raise UnsupportedError(
             f"the filter nests AND and OR more than {MAX_PREDICATE_DEPTH} levels deep; flatten it"
         )
-    terms, pending = [], [(root, negated)]
-    conjunction = None
-    while pending:
-        expression, negated = pending.pop()
-        if isinstance(expression, iceberg.Not):
-            pending.append((expression.child, not negated))
-        elif isinstance(expression, iceberg.And | iceberg.Or):
-            is_conjunction = isinstance(expression, iceberg.And) != negated
-            if conjunction in (None, is_conjunction):
-                conjunction = is_conjunction
-                pending += [(expression.right, negated), (expression.left, negated)]
-            else:
-                terms.append(_translate(expression, negated, names, depth + 1))
-        else:
-            terms.append(_test(expression, negated != isinstance(expression, _NEGATIONS), names))
-    return all_of(terms) if conjunction else any_of(terms)
+    return truth.true
 
 
-def _test(expression: BooleanExpression, negated: bool, names: ColumnNames) -> Predicate:
-    """Translate the positive form of a test, negated or not."""
-    if isinstance(expression, iceberg.AlwaysTrue | iceberg.AlwaysFalse):
-        return _constant(isinstance(expression, iceberg.AlwaysTrue) != negated)
-    term = getattr(expression, "term", None)
+def _read(names: ColumnNames, node: BooleanExpression) -> Truth | Branch:
+    if isinstance(node, iceberg.And | iceberg.Or):
+        return Branch(both if isinstance(node, iceberg.And) else either, [node.left, node.right])
+    if isinstance(node, iceberg.Not):
+        return Branch(opposite, [node.child])
+    if isinstance(node, iceberg.AlwaysTrue | iceberg.AlwaysFalse):
+        return Truth.constant(isinstance(node, iceberg.AlwaysTrue))
+    return ~_test(names, node) if isinstance(node, _NEGATIONS) else _test(names, node)
+
+
+def _test(names: ColumnNames, node: BooleanExpression) -> Truth:
+    """Translate the positive form of a test."""
+    term = getattr(node, "term", None)
     if not isinstance(term, iceberg.Reference):
         raise error_like(
             InvalidInputError,
             TypeError,
-            f"cannot filter by {type(expression).__name__}; use unbound tests of columns",
+            f"cannot filter by {type(node).__name__}; use unbound tests of columns",
         )
-    path, column = _find(names, term.name)
-    if isinstance(expression, iceberg.IsNull | iceberg.NotNull):
-        return IsNull(path, negated=negated) if column.field.nullable else _constant(negated)
-    if isinstance(expression, iceberg.IsNaN | iceberg.NotNaN):
-        floating = pa.types.is_floating(column.type)
-        return IsNan(path, negated=negated) if floating else _constant(negated)
+    *parents, column = chain = names.find(term.name)
+    if not all(isinstance(parent.type, pa.StructType) for parent in parents):
+        raise InvalidInputError(
+            f"cannot filter by {term.name!r}, which lies inside a list or a map"
+        )
+    operand = Operand(tuple(one.name for one in chain), column.type)
+    if isinstance(node, iceberg.IsNull | iceberg.NotNull):
+        return operand.is_null() if column.field.nullable else Truth.constant(False)
+    if isinstance(node, iceberg.IsNaN | iceberg.NotNaN):
+        return operand.is_nan() if operand.is_floating else Truth.constant(False)
 
-    binder = Binder(term.name, column.type)
-    if isinstance(expression, iceberg.SetPredicate):
-        values = {binder.bind(literal)[0] for literal in expression.literals}
-        return _membership(path, column.type, values, negated)
-    assert isinstance(expression, iceberg.LiteralPredicate)
-    value, beyond = binder.bind(expression.literal)
-    if isinstance(expression, iceberg.StartsWith | iceberg.NotStartsWith):
+    literals = ColumnLiterals(term.name, column.type)
+    if isinstance(node, iceberg.SetPredicate):
+        values = list({literals.bind(literal)[0] for literal in node.literals})
+        if len(values) == 1:
+            return operand.is_in(values)
+        return operand.false_for_null(operand.is_in(values, signed_zero=True))
+    assert isinstance(node, iceberg.LiteralPredicate)
+    value, beyond = literals.bind(node.literal)
+    if isinstance(node, iceberg.StartsWith | iceberg.NotStartsWith):
         if not (is_bytes(column.type) and isinstance(value, bytes)):
             raise InvalidInputError(f"LIKE needs text, but column {term.name!r} is {column.type}")
-        return StartsWith(path, value, negated=negated)
-    operator = _OPERATORS.get(type(expression))
+        return operand.starts_with(value)
+    operator = _OPERATORS.get(type(node), "=")
     if beyond:
-        holds = operator is not None and ("<" in operator) == (beyond is OutOfRange.ABOVE)
-        return _constant(holds != negated)
-    if operator is None:
-        return _membership(path, column.type, {value}, negated)
-    comparison = compare(path, column.type, operator, value)
-    return negate(comparison) if negated else comparison
-
-
-def _membership(path: Path, kind: pa.DataType, values: set[Any], negated: bool) -> Predicate:
-    test: Predicate = is_in(path, kind, values)
-    if len(values) == 1:
-        return negate(test) if negated else test
-    if pa.types.is_floating(kind) and 0 in values:
-        zero = next(value for value in values if value == 0)
-        same_sign = HasSignBit(path, negated=math.copysign(1, zero) > 0)
-        test = any_of([is_in(path, kind, values - {0}), all_of([In(path, (0.0,)), same_sign])])
-    return any_of([IsNull(path), negate(test)]) if negated else test
-
-
-def _find(names: ColumnNames, name: str) -> tuple[Path, Column]:
-    chain = names.find(name)
-    if not all(isinstance(parent.type, pa.StructType) for parent in chain[:-1]):
-        raise InvalidInputError(f"cannot filter by {name!r}, which lies inside a list or a map")
-    return tuple(column.name for column in chain), chain[-1]
-
-
-def _constant(holds: bool) -> Predicate:
-    return TRUE if holds else FALSE
+        return Truth.constant(operator[0] == ("<" if beyond is OutOfRange.ABOVE else ">"))
+    return operand.compare(operator, value)

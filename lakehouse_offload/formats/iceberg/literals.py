@@ -19,6 +19,7 @@ from pyiceberg.expressions import literals
 from pyiceberg.utils.datetime import datetime_to_micros
 
 from lakehouse_offload.errors import InvalidInputError, error_like
+from lakehouse_offload.filters.operands import tick_nanoseconds
 from lakehouse_offload.model.values import Literal, is_bytes
 
 _ICEBERG_TYPES: dict[pa.DataType, types.IcebergType] = {
@@ -32,7 +33,6 @@ _ICEBERG_TYPES: dict[pa.DataType, types.IcebergType] = {
     pa.large_string(): types.StringType(),
     pa.string_view(): types.StringType(),
 }
-_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _TIMESTAMP = re.compile(
     r"(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d(?::\d\d)?)(\.\d{1,9})?)? ?(Z|UTC|[-+]\d\d(?::?\d\d)?)?"
 )
@@ -45,7 +45,7 @@ class OutOfRange(Enum):
     BELOW = -1
 
 
-class Binder:
+class ColumnLiterals:
     """Binds literals to one column."""
 
     def __init__(self, name: str, kind: pa.DataType) -> None:
@@ -99,7 +99,7 @@ class Binder:
         if pa.types.is_timestamp(kind) or pa.types.is_time(kind):
             if isinstance(literal, literals.LongLiteral):
                 return literal.value
-            return self._seconds(literal) * _TICKS_PER_SECOND[kind.unit]
+            return self._seconds(literal) * 10**9 / tick_nanoseconds(kind)
         if isinstance(literal, literals.BinaryLiteral | literals.FixedLiteral) and is_bytes(kind):
             return literal.value
         numbers = (

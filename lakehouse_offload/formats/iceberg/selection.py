@@ -1,7 +1,7 @@
 """Finds and selects columns by pyiceberg's dotted names."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import pyarrow as pa
 
@@ -18,19 +18,31 @@ class ColumnNames:
     """Every name of every field. The struct in a list or a map's value may go unnamed."""
 
     def __init__(self, columns: Sequence[Column], case_sensitive: bool = True) -> None:
-        self._case_sensitive = case_sensitive
-        self._chains: dict[str, Chain] = {}
-        chains = list(_chains(columns, ()))
-        for short in (True, False):
-            self._chains.update((self._folded(_name(chain, short)), chain) for chain in chains)
+        self._columns = columns
+        self._folded = str if case_sensitive else str.lower
+        self._positions: dict[str, list[int]] = {}
+        for position, column in enumerate(columns):
+            self._positions.setdefault(self._folded(column.name), []).append(position)
+        self._named: dict[tuple[int, ...], dict[str, Chain]] = {}
 
     def find(self, name: str) -> Chain:
-        if chain := self._chains.get(self._folded(name)):
+        # Tables may be wide, so only the columns that the name starts with are looked into.
+        starts = accumulate(name.split("."), "{}.{}".format)
+        positions = (at for start in starts for at in self._positions.get(self._folded(start), ()))
+        if chain := self._names_in(tuple(sorted(positions))).get(self._folded(name)):
             return chain
-        raise InvalidInputError(f"unknown column {name!r}{suggestion(name, self._chains)}")
+        known = self._names_in(tuple(range(len(self._columns))))
+        raise InvalidInputError(f"unknown column {name!r}{suggestion(name, known)}")
 
-    def _folded(self, name: str) -> str:
-        return name if self._case_sensitive else name.lower()
+    def _names_in(self, positions: tuple[int, ...]) -> dict[str, Chain]:
+        if positions not in self._named:
+            chains = list(_chains([self._columns[at] for at in positions], ()))
+            self._named[positions] = {
+                self._folded(_name(chain, short)): chain
+                for short in (True, False)
+                for chain in chains
+            }
+        return self._named[positions]
 
 
 def select_columns(
