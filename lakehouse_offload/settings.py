@@ -20,6 +20,7 @@ _ATTRIBUTES = {
     "offload.ceph.keyring": "ceph_keyring",
     "offload.rgw.meta-pools": "rgw_meta_pools",
     "offload.rgw.data-pools": "rgw_data_pools",
+    "offload.spark.time-zone": "spark_time_zone",
 }
 _NUMBER_LIMITS = {"offload.window": 256, "offload.timeout": 3600}
 _CEPHX_KEY = re.compile(r"AQ[A-Za-z0-9+/]{36}==")
@@ -38,6 +39,7 @@ class Settings:
     ceph_keyring: str | None = None
     rgw_meta_pools: str | None = None
     rgw_data_pools: str | None = None
+    spark_time_zone: str | None = None
 
     def updated(self, properties: Mapping[str, Any] | None) -> "Settings":
         """Return these settings with `offload.*` properties applied; other keys are not ours.

@@ -39,6 +39,8 @@ class Column:
     """The value in files that lack the column; null if there is none."""
     children: tuple["Column", ...] = ()
     dialect: Dialect = "exact"
+    legacy_zone: str | None = None
+    """The time zone of files in Spark's legacy calendar that do not name theirs."""
 
     @property
     def name(self) -> str:
@@ -78,16 +80,28 @@ def nested_type(like: pa.DataType, fields: Sequence[pa.Field]) -> pa.DataType:
     return pa.list_(*fields) if is_list(like) else pa.struct(fields)
 
 
-def columns_by_name(fields: Iterable[pa.Field], dialect: Dialect = "exact") -> tuple[Column, ...]:
+def columns_by_name(fields: Iterable[pa.Field]) -> tuple[Column, ...]:
     """Return columns that files hold under the same names."""
     return tuple(
         Column(
-            field,
-            stored_names=(field.name,),
-            children=columns_by_name(child_fields(field.type), dialect),
-            dialect=dialect,
+            field, stored_names=(field.name,), children=columns_by_name(child_fields(field.type))
         )
         for field in fields
+    )
+
+
+def in_dialect(
+    columns: Sequence[Column], dialect: Dialect, legacy_zone: str | None
+) -> tuple[Column, ...]:
+    """Return columns that follow these rules at every depth."""
+    return tuple(
+        replace(
+            column,
+            children=in_dialect(column.children, dialect, legacy_zone),
+            dialect=dialect,
+            legacy_zone=legacy_zone,
+        )
+        for column in columns
     )
 
 

@@ -128,6 +128,14 @@ def test_an_old_timestamp_in_an_unknown_zone_is_refused(tmp_path):
     table = lo.DeltaTable(table_of(tmp_path, rows.schema, rows, {"version": "2.4.8"}))
     with pytest.raises(lo.UnreadableError, match="writer's time zone"):
         column(table)
+    properties = {"offload.spark.time-zone": "Europe/Paris"}
+    for told in (
+        lo.DeltaTable(tmp_path, properties=properties).to_pyarrow_dataset(),
+        lo.open_parquet(tmp_path / "a.parquet", properties),
+    ):
+        assert told.to_table()["v"][0].as_py() == moments[0] + timedelta(seconds=3039)
+    with pytest.raises(lo.InvalidInputError, match="did you mean 'Europe/Paris'"):
+        column(lo.DeltaTable(tmp_path, properties={"offload.spark.time-zone": "Europe/Pari"}))
     modern = table_of(tmp_path / "modern", rows.schema, rows[2:], {"version": "2.4.8"})
     assert column(lo.DeltaTable(modern)) == moments[2:]
 

@@ -150,6 +150,24 @@ def test_a_value_that_does_not_fit_is_never_answered_for(first, later, side, tmp
         lo.sql("select max(v) from t", t=dataset)
 
 
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_a_column_of_nulls_takes_its_type_from_a_later_file(nesting, tmp_path):
+    _, wrap = NESTINGS[nesting]
+    values = [wrap(None), wrap(None), wrap(2)]
+    kinds = map(NESTINGS[nesting][0], (pa.null(), pa.null(), pa.int8()))
+    write(tmp_path, *(pa.array([value], kind) for value, kind in zip(values, kinds, strict=True)))
+    dataset = lo.open_parquet(tmp_path)
+    assert dataset.to_table()["v"].to_pylist() == values
+    assert dataset.count_rows(field("v").is_null()) == values.count(None)
+
+
+def test_a_map_of_durations_is_cast_to_a_list(tmp_path):
+    entries = pa.list_(pa.struct({"key": pa.string(), "value": pa.duration("us")}))
+    later = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.duration("s")))
+    write(tmp_path, pa.array([[]], entries), later)
+    assert lo.open_parquet(tmp_path).to_table() == ds.dataset(tmp_path).to_table()
+
+
 def test_int96_keeps_its_nanoseconds(tmp_path):
     write(tmp_path, pa.array([0], pa.timestamp("us")))
     later = pa.table({"v": pa.array([1001], pa.timestamp("ns"))})

@@ -125,7 +125,7 @@ fn days_ahead(day: i64) -> i64 {
 fn unknown_zone() -> Error {
     Error::invalid(
         "a timestamp before 1900 is in Spark's legacy calendar, and its value depends on the \
-         writer's time zone, which the file does not name or which is not known; rewrite the file \
-         with Spark 3.2 or later, running in that zone",
+         writer's time zone, which is not known; where the file names none, set \
+         offload.spark.time-zone to the zone of the Spark that wrote it, such as UTC",
     )
 }

@@ -6,7 +6,7 @@ import deltalake
 import pyarrow as pa
 
 from lakehouse_offload.errors import UnreadableError, UnsupportedError
-from lakehouse_offload.model.columns import Column, child_fields
+from lakehouse_offload.model.columns import Column, child_fields, in_dialect
 
 READER_FEATURES = frozenset(
     {
@@ -52,21 +52,23 @@ def column_mapping_of(table: deltalake.DeltaTable) -> str:
     return mode
 
 
-def columns_of(fields: Iterable[pa.Field], column_mapping: str) -> tuple[Column, ...]:
-    """Return the columns for the fields of the table, or of a struct in it."""
-    return tuple(_column(field, column_mapping) for field in fields)
+def columns_of(
+    fields: Iterable[pa.Field], column_mapping: str, legacy_zone: str | None = None
+) -> tuple[Column, ...]:
+    """Return the columns for the fields of the table."""
+    return in_dialect([_column(field, column_mapping) for field in fields], "spark", legacy_zone)
 
 
 def _column(field: pa.Field, column_mapping: str) -> Column:
     children = _children(field.type, column_mapping)
     metadata = field.metadata or {}
     if column_mapping == "none":
-        return Column(field, stored_names=(field.name,), children=children, dialect="spark")
+        return Column(field, stored_names=(field.name,), children=children)
     if _PHYSICAL_NAME not in metadata or (column_mapping == "id" and _FIELD_ID not in metadata):
         raise UnreadableError(f"the table maps its columns, but has no mapping for {field.name!r}")
     field_id = int(metadata[_FIELD_ID]) if column_mapping == "id" else None
     name = metadata[_PHYSICAL_NAME].decode()
-    return Column(field, field_id, (name,), children=children, dialect="spark")
+    return Column(field, field_id, (name,), children=children)
 
 
 def _children(kind: pa.DataType, column_mapping: str) -> tuple[Column, ...]:
@@ -74,13 +76,8 @@ def _children(kind: pa.DataType, column_mapping: str) -> tuple[Column, ...]:
     if isinstance(kind, pa.StructType):
         # The two parts of a variant are no columns of the table, and are never mapped.
         is_variant = kind.names == ["metadata", "value"] and not any(f.metadata for f in fields)
-        return columns_of(fields, "none" if is_variant else column_mapping)
+        return tuple(_column(field, "none" if is_variant else column_mapping) for field in fields)
     return tuple(
-        Column(
-            field,
-            stored_names=(field.name,),
-            children=_children(field.type, column_mapping),
-            dialect="spark",
-        )
+        Column(field, stored_names=(field.name,), children=_children(field.type, column_mapping))
         for field in fields
     )

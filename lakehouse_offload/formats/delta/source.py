@@ -61,7 +61,8 @@ class DeltaSource:
         check_readable(table, self.name)
         self.column_mapping = column_mapping_of(table)
         with reading_log(self.name):
-            self.columns = columns_of(pa.schema(table.schema().to_arrow()), self.column_mapping)
+            schema = pa.schema(table.schema().to_arrow())
+            self.columns = columns_of(schema, self.column_mapping, settings.spark_time_zone)
             self.partition_columns = tuple(table.metadata().partition_columns)
             self._actions = pa.table(table.get_add_actions())
             self._partitions = {n: self._partition_values(table, n) for n in self.partition_columns}

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -10,20 +11,28 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.dataset as ds
 from pyarrow import fs
-from pyiceberg.io.pyarrow import PyArrowFileIO
 
 from lakehouse_offload.errors import InvalidInputError, UnreadableError, UnsupportedError
-from lakehouse_offload.model.columns import Path, child_fields, columns_by_name, nested_type
+from lakehouse_offload.model.columns import (
+    Path,
+    child_fields,
+    columns_by_name,
+    in_dialect,
+    nested_type,
+)
 from lakehouse_offload.model.predicate import Predicate
 from lakehouse_offload.model.source import FileTask
+from lakehouse_offload.scan.plan.conversions import leaf_types, nest_alike
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import StoredFile, open_file
+from lakehouse_offload.storage.s3_access import S3Access
 from lakehouse_offload.storage.withheld import Withheld
 
 # pyarrow skips names that start with a dot or an underscore.
 _ICEBERG_METADATA = re.compile(r"(/[^/._][^/]*)*/metadata/[^/._][^/]*\.metadata\.json(\.gz)?")
 _DELTA_LOG = re.compile(r"(/[^/._][^/]*)*/_delta_log/\d+\.json")
+_PARALLEL_FOOTERS = 8
 
 
 class _NoSuchPath(InvalidInputError, FileNotFoundError):
@@ -50,10 +59,13 @@ class ParquetSource:
             raise _NoSuchPath(f"there is no file or folder at {self.name}") from error
         except (OSError, pa.ArrowException) as error:
             raise UnreadableError(f"cannot read {self.name} as Parquet: {error}") from error
-        self.schema = pa.schema(map(_without_list_views, found.schema), found.schema.metadata)
-        self.columns = columns_by_name(map(_decoded, self.schema), "pyarrow")
+        files = list(found.get_fragments())
+        fields = _with_known_types(found.schema, files)
+        self.schema = pa.schema(map(_without_list_views, fields), found.schema.metadata)
+        columns = columns_by_name(map(_decoded, self.schema))
+        self.columns = in_dialect(columns, "pyarrow", self.settings.spark_time_zone)
         sizes = {info.path: info.size for info in listed}
-        self._tasks = [self._task(file, sizes.get(file.path, 0)) for file in found.get_fragments()]
+        self._tasks = [self._task(file, sizes.get(file.path, 0)) for file in files]
 
     def __getstate__(self) -> dict[str, Any]:
         if not self._scheme:
@@ -96,7 +108,8 @@ def _resolve(path: str, properties: Mapping[str, str]) -> tuple[fs.FileSystem, s
     if scheme.lower() == "file":
         return fs.LocalFileSystem(), "", os.path.abspath(unquote(rest.removeprefix("localhost")))
     if scheme.lower() in ("s3", "s3a", "s3n"):
-        return _s3_filesystem(properties, rest.partition("/")[0]), "s3://", rest.rstrip("/")
+        bucket = rest.partition("/")[0]
+        return S3Access.from_iceberg(properties).filesystem(bucket), "s3://", rest.rstrip("/")
     raise UnsupportedError(f"cannot open {path}: use a local path, file:// or s3://")
 
 
@@ -104,12 +117,44 @@ def _own_filesystem(address: StoreAddress, root: str) -> fs.FileSystem:
     return _resolve(root, address.properties())[0]
 
 
-def _s3_filesystem(properties: Mapping[str, str], bucket: str) -> fs.FileSystem:
-    # Without a region, pyiceberg would ask Amazon about a bucket that lies on another endpoint.
-    given = dict(properties)
-    if "s3.endpoint" in given:
-        given.setdefault("client.region", "us-east-1")
-    return PyArrowFileIO(given).fs_by_scheme("s3", bucket)
+def _with_known_types(schema: pa.Schema, files: Sequence[ds.FileFragment]) -> list[pa.Field]:
+    """Return the fields, with the type that a later file gives to each that has none.
+
+    A writer that saw only nulls in a column gives it the null type, which holds no other value.
+    """
+    fields = list(schema)
+    if pa.null() not in leaf_types(pa.struct(fields)):
+        return fields
+    with ThreadPoolExecutor(_PARALLEL_FOOTERS) as pool:
+        for later in pool.map(_fields_of, files):
+            fields = _typed_like(fields, later)
+            if pa.null() not in leaf_types(pa.struct(fields)):
+                pool.shutdown(cancel_futures=True)
+                break
+    return fields
+
+
+def _fields_of(file: ds.FileFragment) -> list[pa.Field]:
+    try:
+        return list(file.physical_schema)
+    except (OSError, pa.ArrowException):
+        return []  # The scan that needs this file will say what is wrong with it.
+
+
+def _typed_like(fields: Sequence[pa.Field], later: Sequence[pa.Field]) -> list[pa.Field]:
+    types = {field.name: field.type for field in later}
+    return [f.with_type(_known_type(f.type, types.get(f.name, f.type))) for f in fields]
+
+
+def _known_type(kind: pa.DataType, later: pa.DataType) -> pa.DataType:
+    if pa.types.is_null(kind):
+        return later
+    if not nest_alike(kind, later) or pa.null() not in leaf_types(kind):
+        return kind
+    children, others = child_fields(kind), child_fields(later)
+    if not pa.types.is_struct(kind):
+        others = [other.with_name(own.name) for own, other in zip(children, others, strict=True)]
+    return nested_type(kind, _typed_like(children, others))
 
 
 def _decoded(field: pa.Field) -> pa.Field:

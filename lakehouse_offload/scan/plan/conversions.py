@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
@@ -10,8 +11,10 @@ import pyarrow as pa
 from pyarrow import types
 
 from lakehouse_offload import _native
-from lakehouse_offload.model.columns import child_fields, is_list
+from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.model.columns import child_fields, is_list, nested_type
 from lakehouse_offload.model.values import VARIABLE_BYTES, is_bytes, storage_type
+from lakehouse_offload.settings import suggestion
 
 _UNITS = ("s", "ms", "us", "ns")
 _EARLIEST = -(2**63)
@@ -63,6 +66,12 @@ def leaf_types(kind: pa.DataType) -> list[pa.DataType]:
     return [leaf for child in children for leaf in leaf_types(child.type)] or [kind]
 
 
+def with_leaves(kind: pa.DataType, leaves: Iterator[pa.DataType]) -> pa.DataType:
+    """Return a type of the same shape around other primitive types."""
+    children = [child.with_type(with_leaves(child.type, leaves)) for child in child_fields(kind)]
+    return nested_type(kind, children) if children else next(leaves)
+
+
 def pyarrow_leaf_types(schema: pa.Schema, footer: _native.Footer) -> list[pa.DataType]:
     """Return the type in which pyarrow reads each leaf of a file.
 
@@ -86,9 +95,9 @@ def _refined(stored: pa.DataType, hint: pa.DataType) -> pa.DataType:
     return stored
 
 
-def legacy_zone(footer: _native.Footer) -> pa.Scalar:
+def legacy_zone(footer: _native.Footer, assumed: str | None) -> pa.Scalar:
     """Return the time zone of the Spark that wrote a file, as `rebase` in the kernel takes it."""
-    name = footer.entry("org.apache.spark.timeZone") or ""
+    name = footer.entry("org.apache.spark.timeZone") or assumed or ""
     numbers = None
     if name in _legacy_zones():
         offset, *corrections = map(int, _legacy_zones()[name].split())
@@ -99,6 +108,9 @@ def legacy_zone(footer: _native.Footer) -> pa.Scalar:
     elif re.fullmatch(r"Z|(UTC?)?[+-][\d:]+", name):
         # Java's old classes do not know these spellings, and take them for GMT.
         numbers = [0]
+    elif name == assumed:
+        known = suggestion(name, _legacy_zones())
+        raise InvalidInputError(f"offload.spark.time-zone is {name!r}, which is no zone{known}")
     return pa.scalar(numbers, pa.list_(pa.int64()))
 
 

@@ -17,6 +17,7 @@ from lakehouse_offload.scan.plan.conversions import (
     nest_alike,
     pyarrow_leaf_types,
     table_conversion,
+    with_leaves,
 )
 from lakehouse_offload.scan.plan.footer import ParquetFile
 
@@ -118,10 +119,7 @@ class Resolver:
 
     def _origin(self, column: Column, stored: StoredField | None, path: Path, base: int) -> Origin:
         target = storage_type(column.type)
-        # A table declares such a column empty. In a folder, only the first file's is.
-        only_nulls = pa.types.is_null(target) and (
-            column.dialect != "pyarrow" or stored is None or stored.field.type == target
-        )
+        only_nulls = pa.types.is_null(target)
         if stored is None or only_nulls or path in self._partition_paths:
             lacks_value = column.default is None and path not in self._partition_paths
             if lacks_value and not only_nulls and not column.field.nullable:
@@ -156,12 +154,11 @@ class Resolver:
         is_legacy = any(self._is_rebased(column, number) for number in leaves)
         kind, written = table_conversion(found, target), found
         if column.dialect == "pyarrow":
-            if not found.num_fields:
-                written = self._pyarrow_types[leaf]
-            if self._is_int96[leaf] and not found.num_fields:
-                written = pa.timestamp("us" if is_legacy else "ns")
+            written = with_leaves(found, (self._pyarrow_types[number] for number in leaves))
+            if is_legacy and self._is_int96[leaf]:
+                written = pa.timestamp("us")  # As Spark wrote it, and as it is rebased.
             kind = "Leaf" if is_promotion(written, target) else "Cast"
-        if kind is None or pa.types.is_null(target) or (is_legacy and found.num_fields):
+        if kind is None or (is_legacy and found.num_fields):
             raise UnreadableError(
                 f"{self._parquet.location} holds {'.'.join(path)!r} as {found}, "
                 f"which cannot be read as {target}"
@@ -177,7 +174,7 @@ class Resolver:
                 self.unconverted_leaves[path] = leaf
         if not is_legacy:
             return origin
-        zone = legacy_zone(self._parquet.original)
+        zone = legacy_zone(self._parquet.original, column.legacy_zone)
         constant = self._constant((), Column(pa.field("", zone.type), default=zone))
         return origin._replace(kind="Legacy", constant=constant, children=[origin])
 
