@@ -61,7 +61,7 @@ def attempt(dataset, refusal):
 def is_true(found, stored):
     """Tell whether a value of another type still says the same."""
     if found.type.id == stored.type.id:
-        return found.cast(stored.type) == stored
+        return repr(found.cast(stored.type)) == repr(stored)
     return found.as_py() == stored.as_py()
 
 
@@ -124,10 +124,13 @@ def test_statistics_of_another_order_are_not_used(side, tmp_path):
         assert lo.sql("select v from t order by v limit 1", t=dataset)["v"].to_pylist() == ["10"]
 
 
+@pytest.mark.filterwarnings("ignore::lakehouse_offload.OffloadWarning")
 def test_casts_that_only_pyarrow_knows_fall_back_to_the_client(ceph_properties, tmp_path):
     write(tmp_path, pa.array(["a"]), pa.array([1e20, 0.5]))
     dataset = lo.open_parquet(tmp_path, ceph_properties)
     lo.copy_to_pool(dataset)
+    with pytest.warns(lo.OffloadWarning, match="only the client can read Float64"):
+        assert dataset.to_table(filter=field("v") > "b").num_rows == 0
     assert dataset.to_table(filter=field("v") != "0.5")["v"].to_pylist() == ["a", "1e+20"]
 
 
