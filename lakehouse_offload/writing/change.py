@@ -1,5 +1,7 @@
 """What a write adds, removes and has read, in the form that each format's committer takes."""
 
+import itertools
+import math
 import random
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,8 +13,6 @@ from lakehouse_offload.model.predicate import FALSE, Predicate
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.writing.files import WrittenFile
 from lakehouse_offload.writing.partitions import Partition
-
-_COMMIT_ATTEMPTS = 12
 
 
 class Operation(Enum):
@@ -41,6 +41,14 @@ class NewFile:
 
 
 @dataclass(frozen=True)
+class PositionDeletes:
+    """An Iceberg delete file that names rows of one data file, and lies in its partition."""
+
+    file: NewFile
+    target: FileTask
+
+
+@dataclass(frozen=True)
 class Change:
     """One commit."""
 
@@ -56,6 +64,8 @@ class Change:
     marker: tuple[str, int] | None = None
     """A counter that the same commit sets: an Iceberg table property, or a Delta `txn`.
     The commit conflicts with any other that has moved it."""
+    deletes: Sequence[PositionDeletes] = ()
+    """Their targets must stay in the table, and keep their rows that match `read`."""
 
     @property
     def changes_rows(self) -> bool:
@@ -70,10 +80,28 @@ class StaleFilesError(ConflictError):
         super().__init__(f"another writer changed {min(self.locations)} while it was rewritten")
 
 
+@dataclass(frozen=True)
+class Retries:
+    """How often, and how patiently, a commit is tried again after other writers were first."""
+
+    count: int = 11
+    min_wait_ms: int = 40
+    max_wait_ms: int = 2000
+    total_ms: float = math.inf
+
+    def attempts(self) -> Iterator[None]:
+        """Yield for each attempt. Waits double, and are random so that rivals drift apart."""
+        deadline = time.monotonic() + self.total_ms / 1000
+        wait_ms = self.min_wait_ms
+        for attempt in itertools.count():
+            yield
+            if attempt >= self.count or time.monotonic() >= deadline:
+                return
+            time.sleep(random.uniform(0, min(wait_ms, self.max_wait_ms)) / 1000)
+            wait_ms *= 2
+
+
 def commit_attempts(table_name: str, count: int | None = None) -> Iterator[None]:
     """Yield for each attempt, waiting longer each time, then raise `ConflictError`."""
-    for attempt in range(count or _COMMIT_ATTEMPTS):
-        if attempt:
-            time.sleep(random.uniform(0, min(2.0, 0.02 * 2 ** min(attempt, 10))))
-        yield
+    yield from (Retries(count - 1) if count else Retries()).attempts()
     raise ConflictError(f"other writers were first at each attempt to commit to {table_name}")

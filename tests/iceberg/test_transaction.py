@@ -5,11 +5,9 @@ import pytest
 from pyiceberg.exceptions import ValidationException
 from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.table import Transaction
-from pyiceberg.table.update.snapshot import _OverwriteFiles
 from pyiceberg.types import StringType
 
 import lakehouse_offload as lo
-from lakehouse_offload.formats.iceberg.write.producers import SwapFiles
 from tests.lakes import IcebergLake, in_order, is_aligned, numbered, of_every_type
 
 NAN = float("nan")
@@ -191,7 +189,9 @@ def test_bad_rows_change_nothing(lake, rows, message):
     assert lake.all_files() == files
 
 
-def test_the_private_names_of_pyiceberg_that_we_override_still_exist():
-    overridden = [name for name in vars(SwapFiles) if name.startswith("_") and "__" not in name]
-    assert [name for name in overridden if not hasattr(_OverwriteFiles, name)] == ["_old_manifests"]
-    assert "_isolation_operation" in Transaction.delete.__annotations__
+def test_the_private_names_of_pyiceberg_that_we_use_still_exist(lake):
+    table = lake.create(numbered(0, 1))
+    transaction = Transaction(table)
+    used = ["_stage", "_table", "_updates", "_requirements", "_snapshot_producers", "_failed"]
+    assert [name for name in used if not hasattr(transaction, name)] == []
+    assert callable(table._do_commit)

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import pyarrow as pa
 import pyiceberg.catalog
 from pyiceberg import exceptions
 from pyiceberg.catalog import Catalog
+from pyiceberg.schema import Schema
 from pyiceberg.typedef import Identifier
 from pyiceberg.utils.config import Config, merge_config
 
@@ -23,6 +25,7 @@ from lakehouse_offload.errors import (
 )
 from lakehouse_offload.formats.iceberg.config import configured_settings
 from lakehouse_offload.settings import Settings, suggestion
+from lakehouse_offload.writing.inputs import plain_schema
 
 _URI_PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*@")
 
@@ -37,12 +40,16 @@ class OffloadedCatalog(Catalog):
             table = super().load_table(identifier)  # type: ignore[safe-super]
         return with_settings(table, self.offload_settings)
 
-    def create_table(self, *args: Any, **kwargs: Any) -> OffloadedTable:
-        table = super().create_table(*args, **kwargs)  # type: ignore[safe-super]
+    def create_table(
+        self, identifier: str | Identifier, schema: Schema | pa.Schema, *args: Any, **kwargs: Any
+    ) -> OffloadedTable:
+        table = super().create_table(identifier, _plain(schema), *args, **kwargs)  # type: ignore[safe-super]
         return with_settings(table, self.offload_settings)
 
-    def create_table_transaction(self, *args: Any, **kwargs: Any) -> Any:
-        plain = super().create_table_transaction(*args, **kwargs)  # type: ignore[safe-super]
+    def create_table_transaction(
+        self, identifier: str | Identifier, schema: Schema | pa.Schema, *args: Any, **kwargs: Any
+    ) -> Any:
+        plain = super().create_table_transaction(identifier, _plain(schema), *args, **kwargs)  # type: ignore[safe-super]
         transaction = mix_into(plain, AlignedTransaction)
         transaction.offload_settings = self.offload_settings
         return transaction
@@ -84,6 +91,11 @@ def load_catalog(name: str | None = None, **properties: Any) -> OffloadedCatalog
     catalog = mix_into(plain, OffloadedCatalog)  # type: ignore[type-abstract]
     catalog.offload_settings = settings
     return catalog
+
+
+def _plain(schema: Schema | pa.Schema) -> Schema | pa.Schema:
+    """A table may start with no columns, though no rows can."""
+    return plain_schema(schema) if isinstance(schema, pa.Schema) and len(schema) else schema
 
 
 def _without_password(ours: type, cause: Exception, message: str) -> OffloadError:

@@ -1,77 +1,85 @@
-"""pyiceberg's transaction, writing aligned files. Its snapshot producers commit and retry."""
+"""pyiceberg's transaction, which finds rows with our scan and commits aligned files."""
 
 import uuid
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import pyarrow as pa
-from pyiceberg.expressions import (
-    AlwaysFalse,
-    And,
-    BooleanExpression,
-    EqualTo,
-    IsNaN,
-    IsNull,
-    Or,
-    Reference,
-)
-from pyiceberg.expressions.literals import literal
-from pyiceberg.io.pyarrow import (
-    _check_pyarrow_schema_compatible,
-    _dataframe_to_data_files,
-)
-from pyiceberg.manifest import (
-    DataFile,
-)
-from pyiceberg.schema import Schema
+from pyiceberg.exceptions import CommitFailedException
+from pyiceberg.expressions import BooleanExpression
+from pyiceberg.manifest import ManifestContent
 from pyiceberg.table import (
     ALWAYS_TRUE,
-    DOWNCAST_NS_TIMESTAMP_TO_US_ON_WRITE,
+    CreateTableTransaction,
     Table,
+    TableProperties,
     Transaction,
     UpsertResult,
 )
-from pyiceberg.table.refs import MAIN_BRANCH
-from pyiceberg.table.snapshots import Operation
+from pyiceberg.table.metadata import TableMetadata
+from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRefType
+from pyiceberg.table.update import SetPropertiesUpdate, TableRequirement, TableUpdate
 from pyiceberg.table.update.snapshot import UpdateSnapshot
-from pyiceberg.transforms import IdentityTransform
-from pyiceberg.typedef import EMPTY_DICT, Record
-from pyiceberg.utils.config import Config
+from pyiceberg.typedef import EMPTY_DICT
+from pyiceberg.utils.concurrent import ExecutorFactory
 
-from lakehouse_offload.api.iceberg.mixins import mix_into
-from lakehouse_offload.errors import InvalidInputError, UnsupportedError
-from lakehouse_offload.formats.iceberg.filter_text import to_expression
+from lakehouse_offload.errors import InvalidInputError, UnsupportedError, error_like
 from lakehouse_offload.formats.iceberg.filters import parse_filter
 from lakehouse_offload.formats.iceberg.pending import flush_first
-from lakehouse_offload.formats.iceberg.read.source import IcebergSource
-from lakehouse_offload.formats.iceberg.read.tasks import IcebergFileTask
-from lakehouse_offload.formats.iceberg.write.commit import table_at
-from lakehouse_offload.formats.iceberg.write.metrics import data_file_of
-from lakehouse_offload.formats.iceberg.write.producers import SwapFiles, TypedManifests
-from lakehouse_offload.formats.iceberg.write.writer import IcebergWriter
-from lakehouse_offload.model.columns import FIELD_ID_KEY, child_fields, nested_type
-from lakehouse_offload.model.predicate import not_true
-from lakehouse_offload.scan.run.executor import Scan
+from lakehouse_offload.formats.iceberg.read.manifests import manifests_of
+from lakehouse_offload.formats.iceberg.read.source import table_name
+from lakehouse_offload.formats.iceberg.write.commit import Commit, Step, Updates, table_at
+from lakehouse_offload.formats.iceberg.write.inputs import checked_rows, imported_file
+from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot, entries_of
+from lakehouse_offload.formats.iceberg.write.writer import BranchWriter, refusal
+from lakehouse_offload.model.predicate import Predicate
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.writing.conform import conformed
-from lakehouse_offload.writing.rereading import SomeFiles
+from lakehouse_offload.writing.change import Change, NewFile, Operation
+from lakehouse_offload.writing.edits import edit_rows
 
 Rows: TypeAlias = pa.Table | pa.RecordBatchReader
 
 
 class AlignedTransaction(Transaction):
-    """`upsert` is pyiceberg's own, which is built on `overwrite` and `append`."""
+    """The first write of rows hands what was staged to a `Commit`, which takes all later steps.
 
+    A transaction with no such write commits as pyiceberg's does.
+    """
+
+    # Defaults, since a transaction that creates a table is mixed in and never initialised.
+    _commit: Commit | None = None
     _has_flushed = False
+    _new_files: tuple[tuple[BranchWriter, Sequence[NewFile]], ...] = ()
 
     def __init__(self, table: Table, settings: Settings) -> None:
         super().__init__(table)
         self.offload_settings = settings
 
-    def upsert(self, *args: Any, **kwargs: Any) -> UpsertResult:
-        self._flush_once()
-        return super().upsert(*args, **kwargs)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:  # type: ignore[override]
+        if kind is None:
+            self.commit_transaction()
+        else:
+            self._abandon()
+
+    @property
+    def table_metadata(self) -> TableMetadata:
+        return self._commit.metadata if self._commit else super().table_metadata
+
+    def commit_transaction(self) -> Table:
+        if self._commit is None or self._failed:
+            return super().commit_transaction()
+        try:
+            committed = self._commit.send()
+        except BaseException:
+            self._abandon()
+            raise
+        self._commit, self._new_files, self._has_flushed = None, (), False
+        self._updates, self._requirements, self._snapshot_producers = (), (), []
+        self._table.metadata = committed.metadata
+        self._table.metadata_location = committed.metadata_location
+        return self._table
 
     def update_snapshot(self, *args: Any, **kwargs: Any) -> UpdateSnapshot:
         self._flush_once()
@@ -83,8 +91,9 @@ class AlignedTransaction(Transaction):
         snapshot_properties: dict[str, str] = EMPTY_DICT,
         branch: str | None = MAIN_BRANCH,
     ) -> None:
-        self._check(df, branch)
-        self._append_files(self._written(df), snapshot_properties, branch)
+        writer = self._writer(branch, snapshot_properties)
+        added = writer.write(checked_rows(df, writer.source), _new_stem())
+        self._stage_changes(writer, [_append(added)], branch, snapshot_properties)
 
     def overwrite(
         self,
@@ -94,35 +103,22 @@ class AlignedTransaction(Transaction):
         case_sensitive: bool = True,
         branch: str | None = MAIN_BRANCH,
     ) -> None:
-        self._check(df, branch)
-        parse_filter(self._writer().source, overwrite_filter, case_sensitive)
-        # Rows are written first, so that bad ones cannot leave a lone delete staged.
-        files = self._written(df)
-        if overwrite_filter != AlwaysFalse():
-            self.delete(
-                overwrite_filter, snapshot_properties, case_sensitive, branch, Operation.OVERWRITE
-            )
-        self._append_files(files, snapshot_properties, branch)
+        writer = self._writer(branch, snapshot_properties)
+        rows = checked_rows(df, writer.source)
+        replaced = parse_filter(writer.source, overwrite_filter, case_sensitive)
+        added = writer.write(rows, _new_stem())
+        self._replace(writer, replaced, added, branch, snapshot_properties)
 
     def dynamic_partition_overwrite(
         self,
-        df: pa.Table,
+        df: Rows,
         snapshot_properties: dict[str, str] = EMPTY_DICT,
         branch: str | None = MAIN_BRANCH,
     ) -> None:
-        metadata = self.table_metadata
-        fields = metadata.spec().fields
-        if not fields or any(field.transform != IdentityTransform() for field in fields):
-            raise InvalidInputError(
-                "a dynamic overwrite needs a table that is partitioned by identity transforms "
-                "only; use overwrite() with a filter"
-            )
-        self._check(df, branch)
-        if files := self._written(df):
-            names = [str(metadata.schema().find_column_name(field.source_id)) for field in fields]
-            partitions = _in_partitions(names, {file.partition for file in files})
-            self.delete(partitions, snapshot_properties, True, branch, Operation.OVERWRITE)
-            self._append_files(files, snapshot_properties, branch)
+        writer = self._writer(branch, snapshot_properties)
+        writer.identity_paths()  # Refuses other partitionings before anything is written.
+        if added := writer.write(checked_rows(df, writer.source), _new_stem()):
+            self._replace(writer, writer.rows_beside(added), added, branch, snapshot_properties)
 
     def delete(
         self,
@@ -130,51 +126,75 @@ class AlignedTransaction(Transaction):
         snapshot_properties: dict[str, str] = EMPTY_DICT,
         case_sensitive: bool = True,
         branch: str | None = MAIN_BRANCH,
-        _isolation_operation: Operation | None = None,
+        _isolation_operation: object = None,
     ) -> None:
-        """Remove just the rows that a scan with this filter returns, by rewriting their files."""
-        self._check_writable(branch)
-        removed, added = self._without_matches(delete_filter, case_sensitive, branch)
-        with SwapFiles(
-            operation=Operation.OVERWRITE if added else Operation.DELETE,
-            transaction=self,
-            io=self._table.io,
-            snapshot_properties=snapshot_properties,
-            branch=branch,
-        ) as swap:
-            swap.isolate_as(_isolation_operation or Operation.DELETE)
-            swap.delete_by_predicate(to_expression(delete_filter), case_sensitive)
-            for data_file in removed:
-                swap.delete_data_file(data_file)
-            for data_file in added:
-                swap.append_data_file(data_file)
-        if not removed:
+        """Remove just the rows that a scan with this filter returns."""
+        writer = self._writer(branch, snapshot_properties)
+        predicate = parse_filter(writer.source, delete_filter, case_sensitive)
+        change = self._deletion(writer, predicate, Operation.DELETE)
+        self._stage_changes(writer, [change], branch, snapshot_properties)
+        if not change.removed and not change.deletes:
             warnings.warn("Delete operation did not match any records", stacklevel=2)
 
-    def _without_matches(
-        self, row_filter: str | BooleanExpression, case_sensitive: bool, branch: str | None
-    ) -> tuple[list[DataFile], list[DataFile]]:
-        """Return the files that hold matching rows, and new ones with their other rows."""
-        writer = self._writer()
-        current = writer.source
-        predicate = parse_filter(current, row_filter, case_sensitive)
-        head = current.metadata.snapshot_by_name(branch) if branch else None
-        if head is None:
-            return [], []
-        source = IcebergSource(current.table, current.settings, head.snapshot_id, current.schema)
-        removed, added = [], []
-        for task in source.plan(predicate):
-            if not isinstance(task, IcebergFileTask):
-                continue
-            file = SomeFiles(source, [task])
-            if Scan(file, [], predicate).count():
-                removed.append(task.entry.data_file)
-                kept = Scan(file, source.columns, not_true(predicate), follow_file_layout=True)
-                added += self._files(writer, kept.batches())
-        return removed, added
+    def upsert(self, *args: Any, **kwargs: Any) -> UpsertResult:
+        self._flush_once()
+        return super().upsert(*args, **kwargs)
 
-    def _writer(self) -> IcebergWriter:
-        return IcebergWriter(table_at(self._table, self.table_metadata), self.offload_settings)
+    def add_files(
+        self,
+        file_paths: list[str],
+        snapshot_properties: dict[str, str] = EMPTY_DICT,
+        check_duplicate_files: bool = True,
+        branch: str | None = MAIN_BRANCH,
+    ) -> None:
+        source = self._writer(branch, snapshot_properties).source
+        paths = set(file_paths)
+        if len(paths) != len(file_paths):
+            raise InvalidInputError("File paths must be unique")
+        if check_duplicate_files and source.snapshot:
+            manifests = manifests_of(source.io, source.snapshot)
+            entries = entries_of(source.io, manifests, ManifestContent.DATA)
+            if listed := sorted(paths.intersection(e.data_file.file_path for e in entries)):
+                raise InvalidInputError(
+                    "Cannot add files that are already referenced by table, "
+                    f"files: {', '.join(listed)}"
+                )
+        files = ExecutorFactory.get_or_create().map(imported_file, file_paths, repeat(source))
+        pending = PendingSnapshot(source, _append([]), branch, snapshot_properties, list(files))
+        if check_duplicate_files:
+            pending.unique = paths
+        steps: list[Step] = [pending]
+        if source.metadata.name_mapping() is None:
+            mapping = source.schema.name_mapping.model_dump_json()
+            properties = {TableProperties.DEFAULT_NAME_MAPPING: mapping}
+            steps.insert(0, Updates([SetPropertiesUpdate(updates=properties)], []))
+        self._started().stage(*steps)
+
+    def _stage(
+        self, updates: tuple[TableUpdate, ...], requirements: tuple[TableRequirement, ...] = ()
+    ) -> Transaction:
+        if self._commit is None:
+            return super()._stage(updates, requirements)
+        self._commit.stage(Updates(updates, requirements))
+        return self
+
+    def _started(self) -> Commit:
+        if self._commit is None:
+            commit = Commit(self._table, creating=isinstance(self, CreateTableTransaction))
+            if self._updates:
+                commit.stage(Updates(self._updates, self._requirements))
+            self._commit = commit
+        return self._commit
+
+    def _abandon(self) -> None:
+        """End a transaction that failed, and delete its files unless it may still take effect."""
+        if self._commit is None or self._failed:
+            return
+        self._failed = True
+        self._commit.abandon()
+        if not self._commit.in_doubt:
+            for writer, files in self._new_files:
+                writer.discard(files)
 
     def _flush_once(self) -> None:
         """Pending rows would hide this transaction's, so they are committed before it reads."""
@@ -182,82 +202,64 @@ class AlignedTransaction(Transaction):
             flush_first(self._table, self.offload_settings)
             self._has_flushed = True
 
-    def _check_writable(self, branch: str | None) -> None:
+    def _writer(self, branch: str | None, properties: Mapping[str, str]) -> BranchWriter:
+        """Return a writer of the table as this transaction has made it so far."""
         self._flush_once()
-        metadata = self.table_metadata
+        metadata = self.table_metadata if self._commit or self._updates else self._table.metadata
         if metadata.format_version >= 3:
             raise UnsupportedError("cannot write Iceberg format version 3; write with Spark")
+        if reason := refusal(self._table):
+            raise UnsupportedError(f"cannot write to {table_name(self._table)}: {reason}")
         ref = metadata.refs.get(branch or "")
-        if ref and ref.snapshot_ref_type != "branch":
+        if ref and ref.snapshot_ref_type != SnapshotRefType.BRANCH:
             raise InvalidInputError(f"{branch} is a tag, not a branch; write to a branch")
+        if branch not in (None, MAIN_BRANCH) and not metadata.snapshots:
+            message = f"Table has no snapshots and can only be written to the {MAIN_BRANCH} BRANCH."
+            raise error_like(InvalidInputError, CommitFailedException, message)
+        if "operation" in properties:
+            raise InvalidInputError("the snapshot property 'operation' is Iceberg's own; rename it")
+        return BranchWriter(table_at(self._table, metadata), self.offload_settings, branch)
 
-    def _check(self, df: Rows, branch: str | None) -> None:
-        self._check_writable(branch)
-        if not isinstance(df, pa.Table | pa.RecordBatchReader):
-            raise InvalidInputError(
-                f"Expected pa.Table or pa.RecordBatchReader, got: {type(df).__name__}"
-            )
-        metadata = self.table_metadata
-        downcast = Config().get_bool(DOWNCAST_NS_TIMESTAMP_TO_US_ON_WRITE) or False
-        try:
-            _check_pyarrow_schema_compatible(
-                metadata.schema(), df.schema, downcast, metadata.format_version
-            )
-        except ValueError as error:
-            raise InvalidInputError(str(error)) from error
+    def _deletion(self, writer: BranchWriter, predicate: Predicate, operation: Operation) -> Change:
+        edit = edit_rows(writer, _new_stem, predicate, settings=self.offload_settings)
+        return edit.change(_new_stem(), operation, predicate)
 
-    def _written(self, df: Rows) -> list[DataFile]:
-        batches = df.to_batches() if isinstance(df, pa.Table) else df
-        schema = self.table_metadata.schema()
-        if all(map(_has_ids, df.schema)):  # Then pyiceberg matches fields by id, not by name.
-            kind = pa.struct([_renamed(field, schema) for field in df.schema])
-            if kind != pa.struct(df.schema):
-                views = (batch.to_struct_array().view(kind) for batch in batches)
-                batches = map(pa.RecordBatch.from_struct_array, views)
-        return self._files(self._writer(), batches)
-
-    def _files(self, writer: IcebergWriter, batches: Iterable[pa.RecordBatch]) -> list[DataFile]:
-        metadata = writer.source.metadata
-        try:
-            _ = writer.store
-        except UnsupportedError:  # Not a store that Ceph could be behind: nothing to align to.
-            rows = list(conformed(batches, writer.source.columns))
-            table = pa.Table.from_batches(rows) if rows else None
-            return list(_dataframe_to_data_files(metadata, table, self._table.io)) if table else []
-        return [data_file_of(new, metadata) for new in writer.write(batches, str(uuid.uuid4()))]
-
-    def _append_files(
-        self, files: list[DataFile], snapshot_properties: dict[str, str], branch: str | None
+    def _replace(
+        self,
+        writer: BranchWriter,
+        predicate: Predicate,
+        added: Sequence[NewFile],
+        branch: str | None,
+        properties: Mapping[str, str],
     ) -> None:
-        plain = self._append_snapshot_producer(snapshot_properties, branch)
-        with mix_into(plain, TypedManifests) as producer:  # type: ignore[type-abstract]
-            for data_file in files:
-                producer.append_data_file(data_file)
+        """As in pyiceberg, new rows get a snapshot of their own, which incremental scans see."""
+        try:
+            deletion = self._deletion(writer, predicate, Operation.OVERWRITE)
+        except BaseException:
+            writer.discard(added)
+            raise
+        self._stage_changes(writer, [deletion, _append(added)], branch, properties)
+
+    def _stage_changes(
+        self,
+        writer: BranchWriter,
+        changes: Sequence[Change],
+        branch: str | None,
+        properties: Mapping[str, str],
+    ) -> None:
+        files = [new for one in changes for new in (*one.added, *(d.file for d in one.deletes))]
+        try:
+            steps = [PendingSnapshot(writer.source, one, branch, properties) for one in changes]
+            self._started().stage(*steps)
+        except BaseException:
+            writer.discard(files)
+            raise
+        self._new_files += ((writer, files),)
 
 
-def _in_partitions(names: Sequence[str], partitions: Iterable[Record]) -> BooleanExpression:
-    def holds(name: str, value: Any) -> BooleanExpression:
-        if value is None:
-            return IsNull(term=Reference(name))
-        if value != value:
-            return IsNaN(term=Reference(name))
-        return EqualTo(term=Reference(name), value=literal(value))
-
-    tests = (
-        And(ALWAYS_TRUE, *(holds(name, record[position]) for position, name in enumerate(names)))
-        for record in partitions
-    )
-    return Or(AlwaysFalse(), *tests)
+def _new_stem() -> str:
+    return str(uuid.uuid4())
 
 
-def _has_ids(field: pa.Field) -> bool:
-    return FIELD_ID_KEY in (field.metadata or {}) and all(map(_has_ids, child_fields(field.type)))
-
-
-def _renamed(field: pa.Field, schema: Schema) -> pa.Field:
-    field_id = int(field.metadata[FIELD_ID_KEY])
-    if schema.find_column_name(field_id) is None:
-        return field.with_name(f"{field.name} ({field_id})")
-    if children := child_fields(field.type):
-        field = field.with_type(nested_type(field.type, [_renamed(c, schema) for c in children]))
-    return field.with_name(schema.find_field(field_id).name)
+def _append(added: Sequence[NewFile]) -> Change:
+    return Change([], added, _new_stem(), Operation.APPEND)

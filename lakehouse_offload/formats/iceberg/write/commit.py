@@ -1,31 +1,46 @@
-"""Commits a swap of data files, checking at each attempt that other writers left them alone."""
+"""The one way in which files are committed to an Iceberg table."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
-from pyiceberg.exceptions import CommitFailedException
-from pyiceberg.manifest import DataFileContent, ManifestContent
-from pyiceberg.table import Table
+from pyiceberg import exceptions
+from pyiceberg.exceptions import CommitFailedException, CommitStateUnknownException
+from pyiceberg.table import Table, TableProperties, update
 from pyiceberg.table.metadata import TableMetadata
-from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRefType
-from pyiceberg.table.snapshots import Operation, Snapshot
-from pyiceberg.table.update import (
-    AddSnapshotUpdate,
-    AssertRefSnapshotId,
-    AssertTableUUID,
-    SetPropertiesUpdate,
-    SetSnapshotRefUpdate,
-    TableUpdate,
+from pyiceberg.table.refs import SnapshotRefType
+from pyiceberg.table.update import TableRequirement, TableUpdate
+
+from lakehouse_offload.errors import (
+    ConflictError,
+    OffloadError,
+    UnknownOutcomeError,
+    error_like,
+)
+from lakehouse_offload.formats.iceberg.write.conflicts import validate
+from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot, SnapshotFiles
+from lakehouse_offload.writing.change import Retries
+from lakehouse_offload.writing.files import number_setting
+
+_RETRY_PROPERTIES = {
+    "count": TableProperties.COMMIT_NUM_RETRIES,
+    "min_wait_ms": TableProperties.COMMIT_MIN_RETRY_WAIT_MS,
+    "max_wait_ms": TableProperties.COMMIT_MAX_RETRY_WAIT_MS,
+    "total_ms": TableProperties.COMMIT_TOTAL_RETRY_TIME_MS,
+}
+# Answers by which a catalog says that it did not commit, and would not on another attempt.
+_REFUSALS = (
+    exceptions.BadRequestError,
+    exceptions.UnauthorizedError,
+    exceptions.ForbiddenError,
+    exceptions.AuthorizationExpiredError,
+    exceptions.NoSuchTableError,
+    exceptions.TableAlreadyExistsError,
 )
 
-from lakehouse_offload.errors import ConflictError, OffloadError, UnknownOutcomeError
-from lakehouse_offload.formats.iceberg.read.delete_index import DeleteIndex
-from lakehouse_offload.formats.iceberg.read.manifests import manifests_of
-from lakehouse_offload.formats.iceberg.read.source import IcebergSource
-from lakehouse_offload.formats.iceberg.read.tasks import IcebergFileTask
-from lakehouse_offload.formats.iceberg.write.metrics import data_file_of
-from lakehouse_offload.formats.iceberg.write.snapshots import SnapshotFiles, entries_of
-from lakehouse_offload.model.source import FileTask
-from lakehouse_offload.writing.change import Change, StaleFilesError, commit_attempts
+
+class MissingTableError(OffloadError):
+    """The table was dropped, or another has taken its name."""
 
 
 def table_at(table: Table, metadata: TableMetadata) -> Table:
@@ -40,103 +55,218 @@ def reloaded(table: Table) -> Table:
     try:
         return table_at(table, table.metadata).refresh()
     except Exception as error:  # Each kind of catalog fails with its own library's errors.
-        raise OffloadError(f"cannot load {'.'.join(table.name())}: {error}") from error
+        message = f"cannot load {'.'.join(table.name())}: {error}"
+        replaced = type(error) is ValueError and "UUID" in str(error)
+        if replaced or isinstance(error, exceptions.NoSuchTableError):
+            raise error_like(MissingTableError, type(error), message) from error
+        raise OffloadError(message) from error
 
 
-def commit_change(base: IcebergSource, change: Change) -> None:
-    added = [data_file_of(new, base.metadata) for new in change.added]
-    removed = {task.location for task in change.removed}
-    # Rewritten rows keep their age, so that equality deletes made meanwhile apply to them.
-    age = base.snapshot.sequence_number if base.snapshot and not change.changes_rows else None
-    operation = Operation.OVERWRITE if change.changes_rows else Operation.REPLACE
-    for _ in commit_attempts(base.name):
-        head = reloaded(base.table)
-        live = _LiveFiles(head)
-        if any(file.file_path in live.data for file in added):
-            return  # An earlier attempt landed although the catalog said otherwise.
-        _check_unchanged(base, head.metadata, change)
-        if stale := [task.location for task in change.removed if not live.as_when_read(task)]:
-            raise StaleFilesError(stale)
-        files = SnapshotFiles(head, change.stem)
+@dataclass(frozen=True)
+class Updates:
+    """Changes of metadata, such as a new schema, and what they assume."""
+
+    updates: Sequence[TableUpdate]
+    requirements: Sequence[TableRequirement]
+
+
+Step = Updates | PendingSnapshot
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """What some steps make of one version of the table."""
+
+    base: TableMetadata
+    result: TableMetadata
+    updates: tuple[TableUpdate, ...] = ()
+    requirements: tuple[TableRequirement, ...] = ()
+    files: frozenset[str] = field(default_factory=frozenset)
+
+
+class Commit:
+    """Steps that take effect together or not at all. It never moves the caller's table handle.
+
+    Where other writers were first, each step is validated and applied again on their result.
+    That writes new manifests, and no data. With `creating`, `table` is not yet in its catalog.
+    """
+
+    def __init__(self, table: Table, creating: bool = False) -> None:
+        self.in_doubt = False
+        """Whether the catalog has taken the commit, or still may. If so its files must stay."""
+        self._table = table_at(table, table.metadata)
+        self._name = ".".join(table.name())
+        self._creating = creating
+        self._steps: list[Step] = []
+        self._attempt = _Attempt(table.metadata, table.metadata)
+        self._written: list[str] = []
+
+    @property
+    def metadata(self) -> TableMetadata:
+        """The table as the steps so far leave it."""
+        return self._attempt.result
+
+    def stage(self, *steps: Step) -> None:
+        """Add all of these steps or, on an error, none."""
+        self._attempt = self._applied(self._attempt, steps)
+        self._steps += steps
+
+    def send(self, *steps: Step) -> Table:
+        """Commit the staged steps and then these. Return a handle at the result."""
+        self._steps += steps
+        is_built = not steps
         try:
-            snapshot = files.write(operation, removed, added, age)
-        except OSError as error:
-            raise OffloadError(f"cannot write the manifests of {base.name}: {error}") from error
-        if _published(head, snapshot, change):
-            return
-        for location in files.locations:
-            with suppress(OSError):
-                head.io.delete(location)
+            for _ in self._retries().attempts():
+                head = self._table if self._creating else reloaded(self._table)
+                if not is_built or self._is_outdated(head.metadata):
+                    self._attempt = self._rebuilt(head.metadata)
+                    is_built = True
+                if committed := self._sent(head):
+                    self._delete(set(self._written) - self._attempt.files)
+                    return committed
+            raise _lost_race(f"other writers were first at each attempt to commit to {self._name}")
+        except BaseException:
+            self.abandon()
+            raise
 
+    def abandon(self) -> None:
+        """Delete the manifests that no commit can have taken."""
+        self._delete(set(self._written) - (self._attempt.files if self.in_doubt else set()))
 
-def _check_unchanged(base: IcebergSource, now: TableMetadata, change: Change) -> None:
-    before = base.metadata
-    name = change.marker[0] if change.marker else ""
-    if (
-        now.format_version != before.format_version
-        or (change.changes_rows and now.current_snapshot_id != before.current_snapshot_id)
-        # The rows that are being committed may have had values in a column added meanwhile.
-        or (change.changes_rows and now.current_schema_id != before.current_schema_id)
-        or now.properties.get(name) != before.properties.get(name)
-    ):
-        raise ConflictError(f"another writer changed {base.name} first")
+    def _retries(self) -> Retries:
+        settings = {
+            key: number_setting(self._table.properties, name, lowest=-(2**31))
+            for key, name in _RETRY_PROPERTIES.items()
+        }
+        return Retries(**{key: max(0, n) for key, n in settings.items() if n is not None})
 
+    def _is_outdated(self, latest: TableMetadata) -> bool:
+        base = self._attempt.base
+        return latest is not base and latest.model_dump_json() != base.model_dump_json()
 
-class _LiveFiles:
-    def __init__(self, table: Table) -> None:
-        snapshot = table.current_snapshot()
-        manifests = manifests_of(table.io, snapshot) if snapshot else []
-        data = entries_of(table.io, manifests, ManifestContent.DATA)
-        deletes = entries_of(table.io, manifests, ManifestContent.DELETES)
-        self.data = {entry.data_file.file_path: entry for entry in data}
-        self._deletes = DeleteIndex(list(deletes), table.specs())
+    def _rebuilt(self, latest: TableMetadata) -> _Attempt:
+        updates = (u for step in self._steps if isinstance(step, Updates) for u in step.updates)
+        if any(isinstance(one, update.AddSnapshotUpdate) for one in updates):
+            # Someone else built that snapshot, on a parent that must not change under it.
+            for requirement in self._attempt.requirements:
+                if _holds(requirement, self._attempt.base) and not _holds(requirement, latest):
+                    raise _lost_race(f"another writer changed {self._name} first")
+            return self._attempt
+        try:
+            return self._applied(_Attempt(latest, latest), self._steps)
+        except (CommitFailedException, exceptions.ValidationError, ValueError, KeyError) as error:
+            if isinstance(error, OffloadError):
+                raise
+            raise _lost_race(f"another writer changed {self._name} first: {error}") from error
 
-    def as_when_read(self, task: FileTask) -> bool:
-        """New equality deletes will apply to the new files too. Nothing else may have changed."""
-        assert isinstance(task, IcebergFileTask)
-        entry = self.data.get(task.location)
-        if entry is None or entry.sequence_number != task.entry.sequence_number:
-            return False
-        applied = {delete.data_file for delete in task.delete_entries}
-        current = {delete.data_file for delete in self._deletes.applying_to(entry)}
-        return applied <= current and all(
-            file.content == DataFileContent.EQUALITY_DELETES for file in current - applied
+    def _applied(self, attempt: _Attempt, steps: Iterable[Step]) -> _Attempt:
+        for step in steps:
+            metadata, first_file = attempt.result, len(self._written)
+            made = step if isinstance(step, Updates) else self._snapshot_updates(step, metadata)
+            for requirement in made.requirements:
+                requirement.validate(metadata)
+            attempt = _Attempt(
+                attempt.base,
+                update.update_table_metadata(metadata, tuple(made.updates)),
+                (*attempt.updates, *made.updates),
+                (*attempt.requirements, *made.requirements),
+                attempt.files.union(self._written[first_file:]),
+            )
+        return attempt
+
+    def _snapshot_updates(self, pending: PendingSnapshot, metadata: TableMetadata) -> Updates:
+        table = table_at(self._table, metadata)
+        validate(pending, table)
+        ref = metadata.refs.get(pending.branch or "")
+        requirements: list[TableRequirement] = [
+            update.AssertCurrentSchemaId(current_schema_id=metadata.current_schema_id)  # type: ignore[call-arg]
+        ]
+        if pending.branch is not None:
+            head_id = ref.snapshot_id if ref else None
+            requirements.append(update.AssertRefSnapshotId(ref=pending.branch, snapshot_id=head_id))  # type: ignore[call-arg]
+        if not pending.is_needed:
+            return Updates([], requirements)
+        snapshot = SnapshotFiles(table, pending, self._written).write()
+        updates: list[TableUpdate] = [update.AddSnapshotUpdate(snapshot=snapshot)]
+        if pending.branch is not None:
+            updates.append(
+                update.SetSnapshotRefUpdate(  # type: ignore[call-arg]
+                    ref_name=pending.branch,
+                    type=SnapshotRefType.BRANCH,
+                    snapshot_id=pending.id,
+                    max_ref_age_ms=ref.max_ref_age_ms if ref else None,
+                    max_snapshot_age_ms=ref.max_snapshot_age_ms if ref else None,
+                    min_snapshots_to_keep=ref.min_snapshots_to_keep if ref else None,
+                )
+            )
+        if marker := pending.change.marker:
+            updates.append(update.SetPropertiesUpdate(updates={marker[0]: str(marker[1])}))
+        return Updates(updates, requirements)
+
+    def _requirements(self) -> tuple[TableRequirement, ...]:
+        """The catalog tests the table before any step. The rest follow from the steps."""
+        if self._creating:
+            return (update.AssertCreate(),)
+        base = self._attempt.base
+        distinct = {one.model_dump_json(): one for one in self._attempt.requirements}
+        held = (one for one in distinct.values() if _holds(one, base))
+        return update.AssertTableUUID(uuid=base.table_uuid), *held
+
+    def _sent(self, head: Table) -> Table | None:
+        """Ask the catalog once. None means that another writer was certainly first."""
+        if not self._attempt.updates:
+            return head
+        self.in_doubt = True
+        try:
+            head._do_commit(self._attempt.updates, self._requirements())
+        except Exception as error:
+            return self._outcome(error)
+        return head
+
+    def _outcome(self, error: Exception) -> Table | None:
+        # A commit to another branch may have taken the snapshot's sequence number.
+        is_invalid = isinstance(error, ValueError | exceptions.BadRequestError)
+        lost = isinstance(error, CommitFailedException) or (
+            is_invalid and "sequence number" in str(error)
         )
-
-
-def _published(table: Table, snapshot: Snapshot, change: Change) -> bool:
-    """Ask the catalog once. False means that it certainly did not take the snapshot."""
-    main = table.metadata.refs.get(MAIN_BRANCH)
-    updates: list[TableUpdate] = [
-        AddSnapshotUpdate(snapshot=snapshot),
-        SetSnapshotRefUpdate(  # type: ignore[call-arg]
-            ref_name=MAIN_BRANCH,
-            type=SnapshotRefType.BRANCH,
-            snapshot_id=snapshot.snapshot_id,
-            min_snapshots_to_keep=main.min_snapshots_to_keep if main else None,
-            max_snapshot_age_ms=main.max_snapshot_age_ms if main else None,
-        ),
-    ]
-    if change.marker:
-        updates.append(SetPropertiesUpdate(updates={change.marker[0]: str(change.marker[1])}))
-    requirements = (
-        AssertTableUUID(uuid=table.metadata.table_uuid),
-        AssertRefSnapshotId(ref=MAIN_BRANCH, snapshot_id=snapshot.parent_snapshot_id),  # type: ignore[call-arg]
-    )
-    try:
-        table._do_commit(tuple(updates), requirements)
-    except Exception as error:
+        refused = lost or isinstance(error, _REFUSALS)
         # Even a refusal may answer a resent request whose first copy was applied.
-        with suppress(OffloadError):
-            latest = reloaded(table).metadata
-            if latest.snapshot_by_id(snapshot.snapshot_id):
-                return True
-            # A commit to another branch may have taken the snapshot's sequence number.
-            overtaken = isinstance(error, ValueError) and "sequence number" in str(error)
-            if isinstance(error, CommitFailedException) or overtaken:
-                return False
-        raise UnknownOutcomeError(
-            f"the catalog did not confirm the commit to {'.'.join(table.name())}: {error}; "
-            "the new files were kept in case it takes effect"
-        ) from error
+        try:
+            latest = reloaded(self._table)
+        except OffloadError as failure:
+            refused &= isinstance(failure, MissingTableError) or not lost
+        else:
+            added = (u for u in self._attempt.updates if isinstance(u, update.AddSnapshotUpdate))
+            if any(latest.snapshot_by_id(one.snapshot.snapshot_id) for one in added):
+                return latest
+        if not refused:
+            is_theirs = isinstance(error, exceptions.RESTError)
+            raise error_like(
+                UnknownOutcomeError,
+                type(error) if is_theirs else CommitStateUnknownException,
+                f"the catalog did not confirm the commit to {self._name}: {error}; "
+                "the new files were kept in case it takes effect",
+            ) from error
+        self.in_doubt = False
+        if lost and not self._creating:
+            return None
+        raced = lost or isinstance(error, exceptions.TableAlreadyExistsError)
+        message = f"the catalog refused the commit to {self._name}: {error}"
+        raise error_like(ConflictError if raced else OffloadError, type(error), message) from error
+
+    def _delete(self, locations: Iterable[str]) -> None:
+        for location in locations:
+            with suppress(OSError):
+                self._table.io.delete(location)
+
+
+def _holds(requirement: TableRequirement, metadata: TableMetadata) -> bool:
+    try:
+        requirement.validate(metadata)
+    except CommitFailedException:
+        return False
     return True
+
+
+def _lost_race(message: str) -> OffloadError:
+    return error_like(ConflictError, CommitFailedException, message)

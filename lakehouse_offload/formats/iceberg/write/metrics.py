@@ -11,13 +11,15 @@ from pyiceberg.table import TableProperties
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.sorting import UNSORTED_SORT_ORDER_ID
 from pyiceberg.types import BinaryType, BooleanType, DecimalType, IcebergType, StringType
-from pyiceberg.utils.decimal import unscaled_to_decimal
+from pyiceberg.utils.decimal import decimal_to_bytes, unscaled_to_decimal
 from pyiceberg.utils.truncate import truncate_upper_bound_binary_string
 
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.model.predicate import Value
-from lakehouse_offload.writing.change import NewFile
+from lakehouse_offload.writing.change import NewFile, PositionDeletes
 from lakehouse_offload.writing.statistics import LeafStatistics, text_above
+
+_FILE_PATH_FIELD_ID = 2147483546
 
 
 def data_file_of(new: NewFile, metadata: TableMetadata) -> DataFile:
@@ -31,17 +33,32 @@ def data_file_of(new: NewFile, metadata: TableMetadata) -> DataFile:
             known = metrics[name]
             if value is not None:
                 known[field_id] = value
+    return _described(new, DataFileContent.DATA, sort_order_id=UNSORTED_SORT_ORDER_ID, **metrics)
+
+
+def delete_file_of(deletes: PositionDeletes) -> DataFile:
+    """Equal bounds tell readers the one data file that the positions are about."""
+    target = {_FILE_PATH_FIELD_ID: deletes.target.location.encode()}
+    content = DataFileContent.POSITION_DELETES
+    return _described(deletes.file, content, lower_bounds=target, upper_bounds=target)
+
+
+def bound_bytes(kind: Any, value: Any) -> bytes:
+    # Truncation can give a decimal one more digit than its type has, which `to_bytes` refuses.
+    return decimal_to_bytes(value) if isinstance(kind, DecimalType) else to_bytes(kind, value)
+
+
+def _described(new: NewFile, content: DataFileContent, **details: Any) -> DataFile:
     spec_id, partition = new.partition.value
     data_file = DataFile.from_args(
-        content=DataFileContent.DATA,
+        content=content,
         file_path=new.file.location,
         file_format=FileFormat.PARQUET,
         partition=partition,
         record_count=new.file.row_count,
         file_size_in_bytes=new.file.size_bytes,
         split_offsets=new.file.row_group_offsets,
-        sort_order_id=UNSORTED_SORT_ORDER_ID,
-        **metrics,  # type: ignore[arg-type]
+        **details,
     )
     data_file.spec_id = spec_id
     return data_file
@@ -88,6 +105,6 @@ def _metrics(leaf: LeafStatistics, kind: Any, mode: MetricsMode) -> dict[str, An
         "value_counts": leaf.value_count if counted else None,
         "null_value_counts": leaf.null_count if counted else None,
         "nan_value_counts": leaf.nan_count if counted else None,
-        "lower_bounds": None if lower is None else to_bytes(kind, lower),
-        "upper_bounds": None if upper is None else to_bytes(kind, upper),
+        "lower_bounds": None if lower is None else bound_bytes(kind, lower),
+        "upper_bounds": None if upper is None else bound_bytes(kind, upper),
     }

@@ -1,201 +1,287 @@
-"""Writes the manifests of a snapshot that swaps data files, each under its own partition spec."""
+"""A snapshot that is not yet committed, which can be built on top of any later head."""
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from functools import cache, partial
 
 from pyiceberg.io import FileIO
 from pyiceberg.manifest import (
     DataFile,
+    DataFileContent,
     ManifestContent,
     ManifestEntry,
     ManifestEntryStatus,
     ManifestFile,
-    ManifestWriter,
-    ManifestWriterV2,
-    write_manifest,
-    write_manifest_list,
 )
-from pyiceberg.table import Table, TableProperties
-from pyiceberg.table.snapshots import (
-    Operation,
-    Snapshot,
-    SnapshotSummaryCollector,
-    Summary,
-    update_snapshot_summaries,
-)
+from pyiceberg.table import Table, TableProperties, snapshots
+from pyiceberg.table.refs import MAIN_BRANCH
+from pyiceberg.table.snapshots import Snapshot, SnapshotSummaryCollector, Summary
 
-from lakehouse_offload.errors import OffloadError
+from lakehouse_offload.errors import OffloadError, error_like
 from lakehouse_offload.formats.iceberg.read.delete_index import DeleteIndex, is_equality
 from lakehouse_offload.formats.iceberg.read.manifests import live_entries, manifests_of
+from lakehouse_offload.formats.iceberg.read.source import IcebergSource
+from lakehouse_offload.formats.iceberg.read.tasks import IcebergFileTask
+from lakehouse_offload.formats.iceberg.write.manifests import encode_manifest, encode_manifest_list
+from lakehouse_offload.formats.iceberg.write.metrics import data_file_of, delete_file_of
 from lakehouse_offload.formats.iceberg.write.specs import spec_to_write, writable_spec
+from lakehouse_offload.writing.change import Change, Operation
+from lakehouse_offload.writing.files import number_setting
+from lakehouse_offload.writing.output_store import UnwritableError
+
+
+class PendingSnapshot:
+    """A change to what `base` shows. With no `branch` it follows main, but no branch moves to it.
+
+    `imported` are files that someone else wrote. Its id stays the same over all attempts.
+    """
+
+    def __init__(
+        self,
+        base: IcebergSource,
+        change: Change,
+        branch: str | None = MAIN_BRANCH,
+        properties: Mapping[str, str] | None = None,
+        imported: Sequence[DataFile] = (),
+    ) -> None:
+        self.id = base.metadata.new_snapshot_id()
+        self.base = base
+        self.change = change
+        self.branch = branch
+        self.properties = {str(key): str(value) for key, value in (properties or {}).items()}
+        self.added = [
+            *imported,
+            *(data_file_of(new, base.metadata) for new in change.added),
+            *(delete_file_of(deletes) for deletes in change.deletes),
+        ]
+        self.unique: Set[str] = frozenset()
+        """Imported files that another writer must not have added too."""
+
+    @property
+    def is_needed(self) -> bool:
+        """An append always leaves a snapshot, since it may be made for its properties."""
+        change = self.change
+        return bool(self.added or change.removed or change.marker) or (
+            change.operation == Operation.APPEND
+        )
+
+    @property
+    def operation(self) -> snapshots.Operation:
+        """Named for what the snapshot does, since other writers validate by that."""
+        change = self.change
+        if change.operation == Operation.REWRITE:
+            return snapshots.Operation.REPLACE
+        if change.removed or change.deletes or change.operation == Operation.FLUSH:
+            return snapshots.Operation.OVERWRITE if change.added else snapshots.Operation.DELETE
+        return snapshots.Operation.APPEND
+
+
+@dataclass
+class _Draft:
+    """A manifest of the new snapshot. Until it has `entries`, it is the parent's `kept`."""
+
+    spec_id: int
+    content: ManifestContent
+    kept: ManifestFile | None = None
+    entries: list[ManifestEntry] = field(default_factory=list)
 
 
 class SnapshotFiles:
-    """The next snapshot of `table`'s main branch. `locations` lists what was written for it."""
+    """Writes the manifests of a pending snapshot for one state of its table.
 
-    def __init__(self, table: Table, stem: str) -> None:
-        self.locations: list[str] = []
-        self._table = table
+    Each location is added to `written` before it is created.
+    """
+
+    def __init__(self, table: Table, pending: PendingSnapshot, written: list[str]) -> None:
+        self._io = table.io
         self._metadata = table.metadata
-        self._stem = stem
+        self._locations = table.location_provider()
+        self._pending = pending
+        self._written = written
         self._spec = cache(partial(spec_to_write, table.metadata))
-        self._id = table.metadata.new_snapshot_id()
-        self._summary = SnapshotSummaryCollector()
-        self._codec = table.properties.get(
-            TableProperties.WRITE_AVRO_COMPRESSION, TableProperties.WRITE_AVRO_COMPRESSION_DEFAULT
-        )
+        limit = self._setting(TableProperties.WRITE_PARTITION_SUMMARY_LIMIT, 0)
+        self._summary = SnapshotSummaryCollector(limit)
+        # Rewritten rows keep their age, so that equality deletes made meanwhile apply to them.
+        read = pending.base.snapshot
+        self._age = read.sequence_number if read and not pending.change.changes_rows else None
 
-    def write(
-        self,
-        operation: Operation,
-        removed: Set[str],
-        added: Sequence[DataFile],
-        data_sequence_number: int | None,
-    ) -> Snapshot:
-        """With no `data_sequence_number`, the added files get the snapshot's own."""
-        parent = self._metadata.current_snapshot()
-        old = manifests_of(self._table.io, parent) if parent else []
-        gone = removed | _spent_deletes(self._table, old, removed, added, data_sequence_number)
-        manifests = self._with_added(added, data_sequence_number)
-        for manifest in old:
-            manifests += self._without(manifest, gone)
+    def write(self) -> Snapshot:
+        metadata, pending = self._metadata, self._pending
+        parent = metadata.snapshot_by_name(pending.branch)
         parent_id = parent.snapshot_id if parent else None
-        sequence_number = self._metadata.next_sequence_number()
-        with write_manifest_list(
-            self._metadata.format_version,
-            self._table.io.new_output(self._new_location()),
-            self._id,
-            parent_id,
-            sequence_number,
-            self._codec,  # type: ignore[arg-type]
-        ) as writer:
-            writer.add_manifests(manifests)
-        snapshot = Snapshot(  # type: ignore[call-arg]
-            snapshot_id=self._id,
+        old = manifests_of(self._io, parent) if parent else []
+        drafts = self._merged([*self._with_added(), *self._without_removed(old)])
+        manifests = list(map(self._manifest, drafts))
+        location = self._new_location()
+        self._put(location, encode_manifest_list(metadata, pending.id, parent_id, manifests))
+        return Snapshot(  # type: ignore[call-arg]
+            snapshot_id=pending.id,
             parent_snapshot_id=parent_id,
-            sequence_number=sequence_number,
-            manifest_list=self.locations[-1],
-            summary=Summary(operation, **self._counts(parent)),
-            schema_id=self._metadata.current_schema_id,
+            sequence_number=metadata.next_sequence_number(),
+            manifest_list=location,
+            summary=Summary(pending.operation, **{**pending.properties, **self._counts(parent)}),
+            schema_id=metadata.current_schema_id,
         )
-        self._check_readable(snapshot, old, gone, added)
-        return snapshot
 
-    def _check_readable(
-        self,
-        snapshot: Snapshot,
-        old: Sequence[ManifestFile],
-        gone: Set[str],
-        added: Sequence[DataFile],
-    ) -> None:
-        """Read the snapshot back: once it is committed, a bad manifest stops every reader."""
+    def _with_added(self) -> Iterable[_Draft]:
+        drafts: dict[tuple[int, ManifestContent], _Draft] = {}
+        for file in self._pending.added:
+            is_data = file.content == DataFileContent.DATA
+            key = file.spec_id, ManifestContent.DATA if is_data else ManifestContent.DELETES
+            entry = ManifestEntry(
+                ManifestEntryStatus.ADDED, self._pending.id, self._age, None, file
+            )
+            drafts.setdefault(key, _Draft(*key)).entries.append(entry)
+            self._summary.add_file(file, self._metadata.schema(), self._spec(file.spec_id))
+        return drafts.values()
 
-        def paths(manifests: Iterable[ManifestFile]) -> list[str]:
-            return [e.data_file.file_path for m in manifests for e in live_entries(io, m)]
+    def _without_removed(self, manifests: Sequence[ManifestFile]) -> Iterator[_Draft]:
+        tasks = [task for task in self._pending.change.removed if isinstance(task, IcebergFileTask)]
+        gone = {task.location for task in tasks}
+        gone |= self._spent_deletes(manifests, gone) if gone else set()
+        # Unless another writer has rewritten them, only these manifests need to be read.
+        known = {task.manifest for task in tasks}
+        listing = known if known <= set(manifests) else set(manifests)
+        for manifest in manifests:
+            if manifest.added_files_count == manifest.existing_files_count == 0:
+                continue
+            draft = _Draft(manifest.partition_spec_id, manifest.content, manifest)
+            # Version 2 requires the counts that early writers of version 1 left out.
+            lacks_counts = manifest.added_rows_count is None and self._metadata.format_version > 1
+            may_list = manifest in listing or (gone and manifest.content == ManifestContent.DELETES)
+            if lacks_counts or may_list:
+                entries = live_entries(self._io, manifest)
+                if not entries:
+                    continue
+                if lacks_counts or any(entry.data_file.file_path in gone for entry in entries):
+                    draft.entries = [self._carried_over(entry, gone) for entry in entries]
+            yield draft
 
-        io = self._table.io
-        new = manifests_of(io, snapshot)
-        kept = [path for path in paths(set(old) - set(new)) if path not in gone]
-        if sorted(paths(set(new) - set(old))) != sorted([*kept, *(f.file_path for f in added)]):
-            raise OffloadError(f"{snapshot.manifest_list} does not list what was written to it")
+    def _carried_over(self, entry: ManifestEntry, gone: Set[str] = frozenset()) -> ManifestEntry:
+        file = entry.data_file
+        status, snapshot_id = ManifestEntryStatus.EXISTING, entry.snapshot_id
+        if file.file_path in gone:
+            status, snapshot_id = ManifestEntryStatus.DELETED, self._pending.id
+            self._summary.remove_file(file, self._metadata.schema(), self._spec(file.spec_id))
+        ages = entry.sequence_number, entry.file_sequence_number
+        return ManifestEntry(status, snapshot_id, *ages, file)
+
+    def _spent_deletes(self, manifests: Sequence[ManifestFile], removed: Set[str]) -> set[str]:
+        """Return the delete files that apply to no data file of the new snapshot."""
+        deletes = list(entries_of(self._io, manifests, ManifestContent.DELETES))
+        if not deletes:
+            return set()
+        index = DeleteIndex(deletes, self._metadata.specs())
+        needed = {
+            delete.data_file
+            for entry in entries_of(self._io, manifests, ManifestContent.DATA)
+            if entry.data_file.file_path not in removed
+            for delete in index.applying_to(entry)
+        }
+        # No position delete can name a file that is only now being added.
+        for file in self._pending.added if self._age is not None else ():
+            entry = ManifestEntry.from_args(sequence_number=self._age, data_file=file)
+            needed.update(d.data_file for d in index.applying_to(entry) if is_equality(d))
+        return {
+            entry.data_file.file_path
+            for entry in deletes
+            if entry.data_file not in needed
+            and writable_spec(self._metadata, entry.data_file.spec_id) is not None
+        }
+
+    def _merged(self, drafts: list[_Draft]) -> list[_Draft]:
+        """Merge neighbours of one spec up to the target size, as `commit.manifest*` asks.
+
+        The newest ones wait until there are enough, so that not every commit rewrites them.
+        """
+        enabled = self._metadata.properties.get(TableProperties.MANIFEST_MERGE_ENABLED, "")
+        if enabled.strip().lower() != "true":
+            return drafts
+        enough = self._setting(
+            TableProperties.MANIFEST_MIN_MERGE_COUNT,
+            TableProperties.MANIFEST_MIN_MERGE_COUNT_DEFAULT,
+        )
+        target_bytes = self._setting(
+            TableProperties.MANIFEST_TARGET_SIZE_BYTES,
+            TableProperties.MANIFEST_TARGET_SIZE_BYTES_DEFAULT,
+        )
+        kinds = defaultdict(list)
+        for draft in drafts:
+            kinds[draft.spec_id, draft.content].append(draft)
+        merged = []
+        for (spec_id, content), alike in kinds.items():
+            writable = writable_spec(self._metadata, spec_id) is not None
+            for position, group in enumerate(_packed(alike, target_bytes)):
+                if not writable or len(group) < max(2, 0 if position else enough):
+                    merged += group
+                else:
+                    entries = itertools.chain.from_iterable(map(self._entries, group))
+                    merged.append(_Draft(spec_id, content, entries=list(entries)))
+        return merged
+
+    def _entries(self, draft: _Draft) -> Iterable[ManifestEntry]:
+        if draft.entries or draft.kept is None:
+            return draft.entries
+        return map(self._carried_over, live_entries(self._io, draft.kept))
+
+    def _manifest(self, draft: _Draft) -> ManifestFile:
+        if draft.kept is not None and not draft.entries:
+            return draft.kept
+        location = self._new_location()
+        encoded, manifest = encode_manifest(
+            self._metadata, location, self._pending.id, draft.spec_id, draft.content, draft.entries
+        )
+        self._put(location, encoded)
+        # Once it is committed, a manifest that cannot be read stops every reader of the table.
+        live = [e.data_file for e in draft.entries if e.status != ManifestEntryStatus.DELETED]
+        if [entry.data_file for entry in live_entries(self._io, manifest)] != live:
+            raise OffloadError(f"{location} does not list what was written to it")
+        return manifest
 
     def _counts(self, parent: Snapshot | None) -> dict[str, str]:
         counts = self._summary.build()
         if parent and not parent.summary:
             return counts
         # pyiceberg adds up totals for every operation but `replace`.
-        summary = Summary(Operation.OVERWRITE, **counts)
+        summary = Summary(snapshots.Operation.OVERWRITE, **counts)
         before = parent.summary if parent else None
-        return update_snapshot_summaries(summary, before).additional_properties
+        return snapshots.update_snapshot_summaries(summary, before).additional_properties
 
-    def _with_added(
-        self, added: Sequence[DataFile], sequence_number: int | None
-    ) -> list[ManifestFile]:
-        manifests = []
-        for spec_id in dict.fromkeys(data_file.spec_id for data_file in added):
-            with self._writer(spec_id, ManifestContent.DATA) as writer:
-                for data_file in (file for file in added if file.spec_id == spec_id):
-                    entry = ManifestEntry.from_args(
-                        status=ManifestEntryStatus.ADDED,
-                        sequence_number=sequence_number,
-                        data_file=data_file,
-                    )
-                    writer.add(entry)
-                    spec = self._spec(spec_id)
-                    self._summary.add_file(data_file, self._metadata.schema(), spec)
-            manifests.append(writer.to_manifest_file())
-        return manifests
-
-    def _without(self, manifest: ManifestFile, gone: Set[str]) -> list[ManifestFile]:
-        entries = live_entries(self._table.io, manifest)
-        if not any(entry.data_file.file_path in gone for entry in entries):
-            return [manifest] if entries else []
-        spec = self._spec(manifest.partition_spec_id)
-        with self._writer(spec.spec_id, manifest.content) as writer:
-            for entry in entries:
-                if entry.data_file.file_path in gone:
-                    writer.delete(entry)
-                    self._summary.remove_file(entry.data_file, self._metadata.schema(), spec)
-                else:
-                    writer.existing(entry)
-        return [writer.to_manifest_file()]
-
-    def _writer(self, spec_id: int, content: ManifestContent) -> ManifestWriter:
-        output = self._table.io.new_output(self._new_location())
-        spec = self._spec(spec_id)
-        arguments = (spec, self._metadata.schema(), output, self._id, self._codec)
-        if content == ManifestContent.DELETES:
-            return DeleteManifestWriter(*arguments)  # type: ignore[arg-type]
-        return write_manifest(self._metadata.format_version, *arguments)  # type: ignore[arg-type]
+    def _setting(self, name: str, default: int) -> int:
+        value = number_setting(self._metadata.properties, name, lowest=0)
+        return default if value is None else value
 
     def _new_location(self) -> str:
-        name = f"{self._stem}-{self._id}-{len(self.locations)}.avro"
-        self.locations.append(self._table.location_provider().new_metadata_location(name))
-        return self.locations[-1]
+        name = f"{self._pending.change.stem}-{self._pending.id}-{len(self._written)}.avro"
+        self._written.append(self._locations.new_metadata_location(name))
+        return self._written[-1]
 
-
-class DeleteManifestWriter(ManifestWriterV2):
-    """pyiceberg writes manifests of data files only."""
-
-    def content(self) -> ManifestContent:
-        return ManifestContent.DELETES
-
-    @property
-    def _meta(self) -> dict[str, str]:
-        return {**super()._meta, "content": "deletes"}
+    def _put(self, location: str, content: bytes) -> None:
+        try:
+            with self._io.new_output(location).create(overwrite=True) as stream:
+                stream.write(content)
+        except OSError as error:
+            message = f"cannot write {location}: {error}"
+            raise error_like(UnwritableError, type(error), message) from error
 
 
 def entries_of(
-    io: FileIO, manifests: Sequence[ManifestFile], content: ManifestContent
+    io: FileIO, manifests: Iterable[ManifestFile], content: ManifestContent
 ) -> Iterator[ManifestEntry]:
     return (e for file in manifests if file.content == content for e in live_entries(io, file))
 
 
-def _spent_deletes(
-    table: Table,
-    manifests: Sequence[ManifestFile],
-    removed: Set[str],
-    added: Sequence[DataFile],
-    added_sequence_number: int | None,
-) -> set[str]:
-    """Return the delete files that apply to no data file once the swap is made."""
-    deletes = list(entries_of(table.io, manifests, ManifestContent.DELETES))
-    if not deletes:
-        return set()
-    index = DeleteIndex(deletes, table.specs())
-    needed = {
-        delete.data_file
-        for entry in entries_of(table.io, manifests, ManifestContent.DATA)
-        if entry.data_file.file_path not in removed
-        for delete in index.applying_to(entry)
-    }
-    # No position delete can name a file that is only now being added.
-    for data_file in added if added_sequence_number is not None else ():
-        entry = ManifestEntry.from_args(sequence_number=added_sequence_number, data_file=data_file)
-        needed.update(d.data_file for d in index.applying_to(entry) if is_equality(d))
-    return {
-        entry.data_file.file_path
-        for entry in deletes
-        if entry.data_file not in needed
-        and writable_spec(table.metadata, entry.data_file.spec_id) is not None
-    }
+def _packed(drafts: Sequence[_Draft], target_bytes: int) -> list[list[_Draft]]:
+    """Group manifests, newest first. Groups fill from the oldest, so that full ones stay put."""
+    groups: list[list[_Draft]] = []
+    room = -1
+    for draft in reversed(drafts):
+        size = draft.kept.manifest_length if draft.kept else 0
+        if size > room:
+            groups.append([])
+            room = target_bytes
+        groups[-1].append(draft)
+        room -= size
+    return [group[::-1] for group in reversed(groups)]

@@ -1,9 +1,13 @@
 """Partition specs in a form under which every manifest can be written."""
 
+from typing import Any
+from urllib.parse import quote_plus
+
 from pyiceberg.partitioning import PartitionSpec
 from pyiceberg.schema import Schema
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.transforms import UnknownTransform, VoidTransform
+from pyiceberg.typedef import Record
 from pyiceberg.types import IntegerType, NestedField, StructType
 
 from lakehouse_offload.errors import UnsupportedError
@@ -18,11 +22,26 @@ class _TypedSpec(PartitionSpec):
     def partition_type(self, schema: Schema) -> StructType:
         return self._struct
 
+    def partition_to_path(self, data: Record, schema: Schema) -> str:
+        try:
+            return super().partition_to_path(data, schema)
+        except (OverflowError, ValueError):  # Python has no dates outside the years 1 to 9999.
+            return "-".join(map(quote_plus, map(str, values_of(data))))
+
+
+def values_of(record: Record) -> list[Any]:
+    return [record[position] for position in range(len(record))]
+
+
+def schemas_by_age(metadata: TableMetadata) -> list[Schema]:
+    """Return the current schema, then the others from the newest to the oldest."""
+    return [metadata.schema(), *sorted(metadata.schemas, key=lambda old: -old.schema_id)]
+
 
 def writable_spec(metadata: TableMetadata, spec_id: int) -> PartitionSpec | None:
     """Return None if the type of some partition field cannot be known."""
     spec = metadata.specs()[spec_id]
-    schemas = [metadata.schema(), *sorted(metadata.schemas, key=lambda old: -old.schema_id)]
+    schemas = schemas_by_age(metadata)
     fields = []
     for field in spec.fields:
         having = (schema for schema in schemas if schema.find_column_name(field.source_id))

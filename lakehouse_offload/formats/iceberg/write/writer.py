@@ -1,7 +1,7 @@
 """Where an Iceberg table wants new files, and in what form."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,26 +9,45 @@ import pyarrow as pa
 from pyiceberg.partitioning import PartitionFieldValue, PartitionKey, PartitionSpec
 from pyiceberg.schema import Schema, make_compatible_name
 from pyiceberg.table import StaticTable, Table, TableProperties
-from pyiceberg.transforms import VoidTransform
+from pyiceberg.transforms import IdentityTransform, VoidTransform
 from pyiceberg.typedef import Record
 
+from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.formats.iceberg.read.manifests import live_entries, manifests_of
+from lakehouse_offload.formats.iceberg.read.partitions import to_value
+from lakehouse_offload.formats.iceberg.read.schema import read_schema
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource, table_name
 from lakehouse_offload.formats.iceberg.read.tasks import IcebergFileTask
-from lakehouse_offload.formats.iceberg.write.commit import commit_change, table_at
+from lakehouse_offload.formats.iceberg.write.commit import Commit, table_at
+from lakehouse_offload.formats.iceberg.write.inputs import input_columns
 from lakehouse_offload.formats.iceberg.write.metrics import iceberg_value
-from lakehouse_offload.formats.iceberg.write.specs import spec_to_write, writable_spec
+from lakehouse_offload.formats.iceberg.write.outputs import FileIOStore
+from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot
+from lakehouse_offload.formats.iceberg.write.specs import spec_to_write, values_of, writable_spec
+from lakehouse_offload.formats.iceberg.write.transforms import in_partitions, transformed
 from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.predicate import Predicate
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.model.values import to_values
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.writing.change import Change
+from lakehouse_offload.writing.change import Change, NewFile
 from lakehouse_offload.writing.files import FileLayout, codec_named, number_setting
 from lakehouse_offload.writing.outputs import OutputStore, store_for_iceberg
 from lakehouse_offload.writing.partitions import Partition
 from lakehouse_offload.writing.sort import values_at
 from lakehouse_offload.writing.statistics import leaves_of
 from lakehouse_offload.writing.table import TableWriter, for_rewriting
+
+
+def refusal(table: Table) -> str | None:
+    """Say why no file of this table can be written, if that is so."""
+    if table.metadata.format_version >= 3:
+        return "a rewrite would lose the row lineage of Iceberg format version 3"
+    if isinstance(table, StaticTable):
+        return "it was opened from a metadata file, so there is no catalog to commit to"
+    if "encryption.key-id" in table.properties:
+        return "it is encrypted"
+    return None
 
 
 class IcebergWriter(TableWriter):
@@ -38,7 +57,7 @@ class IcebergWriter(TableWriter):
     source: IcebergSource
 
     def __init__(self, table: Table, settings: Settings) -> None:
-        self._static = isinstance(table, StaticTable)
+        self._refusal = refusal(table)
         self._metadata = table.metadata
         self._schema = table.schema()
         self._provider = table.location_provider()
@@ -48,6 +67,10 @@ class IcebergWriter(TableWriter):
         self.table_id = str(self._metadata.table_uuid)
         self.data_folder = self._provider.data_path
         self.is_partitioned = not table.spec().is_unpartitioned()
+
+    @cached_property
+    def input_columns(self) -> Sequence[Column]:
+        return input_columns(self.source)
 
     @cached_property
     def store(self) -> OutputStore:
@@ -84,13 +107,7 @@ class IcebergWriter(TableWriter):
         )
 
     def refusal(self) -> str | None:
-        if self._metadata.format_version >= 3:
-            return "a rewrite would lose the row lineage of Iceberg format version 3"
-        if self._static:
-            return "it was opened from a metadata file, so there is no catalog to commit to"
-        if "encryption.key-id" in self._metadata.properties:
-            return "it is encrypted"
-        return None
+        return self._refusal
 
     def file_refusal(self, task: FileTask) -> str | None:
         assert isinstance(task, IcebergFileTask)
@@ -108,7 +125,7 @@ class IcebergWriter(TableWriter):
         return None if text is None else int(text)
 
     def commit(self, change: Change) -> None:
-        commit_change(self.source, change)
+        Commit(self._table).send(PendingSnapshot(self.source, change))
 
     def folders(self) -> list[str]:
         paths = {self._provider.data_path, self._provider.metadata_path}
@@ -138,13 +155,16 @@ class IcebergWriter(TableWriter):
         }
 
     def _partition_keys(self, batch: pa.RecordBatch) -> list[pa.Array]:
+        spec = spec_to_write(self._metadata, self._metadata.default_spec_id)
         return [
             pa.nulls(batch.num_rows, pa.int32())
             if field.transform == VoidTransform()
-            else field.transform.pyarrow_transform(self._schema.find_type(field.source_id))(
-                values_at(batch, self._leaf_paths[field.source_id])
+            else transformed(
+                field.transform,
+                self._schema.find_type(field.source_id),
+                values_at(batch, self._leaf_paths[field.source_id]),
             )
-            for field in self._metadata.spec().fields
+            for field in spec.fields
         ]
 
     def _partitions(self, keys: Sequence[pa.Array]) -> list[Partition]:
@@ -164,6 +184,40 @@ class IcebergWriter(TableWriter):
         return self._provider.new_data_location(name, _KnownPartition(spec, self._schema, record))
 
 
+class BranchWriter(IcebergWriter):
+    """Writes users' own changes: to any branch, and to any store that the table's FileIO can."""
+
+    def __init__(self, table: Table, settings: Settings, branch: str | None) -> None:
+        super().__init__(table, settings)
+        self.source.snapshot = table.metadata.snapshot_by_name(branch)
+
+    @cached_property
+    def store(self) -> OutputStore:
+        try:
+            return super().store
+        except UnsupportedError:
+            return FileIOStore(self._table.io)
+
+    def identity_paths(self) -> dict[int, Path]:
+        """Return the column of each partition field by its position. Void fields have none."""
+        fields = enumerate(self._metadata.spec().fields)
+        used = {at: field for at, field in fields if field.transform != VoidTransform()}
+        if not used or any(field.transform != IdentityTransform() for field in used.values()):
+            raise InvalidInputError(
+                "a dynamic overwrite needs a table that is partitioned by identity transforms "
+                "only; use overwrite() with a filter"
+            )
+        return {at: self._leaf_paths[field.source_id] for at, field in used.items()}
+
+    def rows_beside(self, files: Iterable[NewFile]) -> Predicate:
+        """Return the test for the rows of these files' partitions, under whichever spec."""
+        paths = self.identity_paths()
+        leaves = read_schema(self._metadata, self._schema).leaves
+        records = [partition.value[1] for partition in dict.fromkeys(f.partition for f in files)]
+        values = [[to_value(r[at], leaves[path]) for at, path in paths.items()] for r in records]
+        return in_partitions(list(paths.values()), values)
+
+
 class _KnownPartition(PartitionKey):
     """A key made from the finished record, which pyiceberg's cannot derive for every spec."""
 
@@ -178,7 +232,7 @@ class _KnownPartition(PartitionKey):
 
 def _partition(spec_id: int, record: Record) -> Partition:
     # Unlike the values, their texts are equal for NaN and differ for -0.0 and 0.0.
-    texts = tuple(repr(record[position]) for position in range(len(record)))
+    texts = tuple(map(repr, values_of(record)))
     return Partition((spec_id, texts), (spec_id, record))
 
 
