@@ -5,6 +5,8 @@ from typing import Any
 
 FORMAT_VERSION: int
 PROTOCOL_VERSION: int
+FEATURES: list[str]
+"""What this release's workers announce that they can do."""
 MAX_REQUEST_BYTES: int
 MAX_REPLY_BYTES: int
 
@@ -59,7 +61,7 @@ class Footer:
     ) -> bool:
         """False if the chunk's Bloom filter has none of these integers or bytes."""
     def pages_where(
-        self, row_group: int, leaf: int, test: Filter, read: Callable[[int, int], bytes]
+        self, row_group: int, leaf: int, test: Expression, read: Callable[[int, int], bytes]
     ) -> list[tuple[int, int]]:
         """The row ranges of the pages whose lower (column 0) and upper (1) bounds pass `test`."""
     def statistics(self, leaf: int) -> Exported:
@@ -79,24 +81,29 @@ class Projection:
         """Each column is its top-level field in the file, its `Origin`, and its depth."""
     def with_constants(self, constants: bytes) -> Projection: ...
 
-class Filter:
+class Expression:
+    """See scan.fbs. A `call` is a function's name and its `result_type`."""
+
     def __init__(
         self,
         kind: str,
+        arguments: Sequence[Expression] = (),
         *,
         negated: bool = False,
         columns: Sequence[int] = (),
         values: bytes | None = None,
-        terms: Sequence[Filter] = (),
+        call: tuple[str, bytes] | None = None,
     ) -> None: ...
 
 class Reduction:
-    """See `Aggregation` and `Top` in scan.fbs."""
+    """See `Aggregation`, `Computation` and `Top` in scan.fbs."""
 
     @staticmethod
     def aggregate(
-        key_count: int, steps: Sequence[Any], measures: Sequence[tuple[str, int]], schema: bytes
+        keys: Sequence[Expression], measures: Sequence[tuple[str, Expression | None]], schema: bytes
     ) -> Reduction: ...
+    @staticmethod
+    def compute(columns: Sequence[Expression], schema: bytes) -> Reduction: ...
     @staticmethod
     def top(keys: Sequence[tuple[int, bool, bool]], count: int) -> Reduction: ...
 
@@ -128,7 +135,7 @@ class RowGroupScan:
         footer: Footer,
         row_group: int,
         projection: Projection,
-        conjuncts: Sequence[Filter],
+        conjuncts: Sequence[Expression],
         deleted: bytes,
         reduction: Reduction | None = None,
     ) -> None: ...
@@ -159,6 +166,7 @@ class Reply:
     cpu_micros: int
     unpacked_bytes: int
     payload_offset: int
+    features: list[str]
 
     def __init__(self, reply: bytes) -> None: ...
 
@@ -208,7 +216,7 @@ class RowLayout:
     def decode_keys(self, keys: bytes) -> Exported: ...
     def hash_keys(self, batch: Any) -> bytes:
         """Return a native 64-bit integer for each row."""
-    def selection(self, flushed: int, tested: Sequence[Sequence[int]], filter: Filter) -> bytes:
+    def selection(self, flushed: int, tested: Sequence[Sequence[int]], filter: Expression) -> bytes:
         """Return the request for pending keys, and for these columns of the rows that match."""
 
 class RowWrite:

@@ -15,16 +15,16 @@ CLS_NAME(lakehouse_offload)
 
 namespace {
 
-struct Call {
+struct Context {
   cls_method_context_t context;
   ceph::bufferlist *output;
 };
 
-using Method = int(Call *call, const char *input, size_t length);
+using Method = int(Context *call, const char *input, size_t length);
 
 template <Method method>
 int adapt(cls_method_context_t context, ceph::bufferlist *input, ceph::bufferlist *output) {
-  Call call{context, output};
+  Context call{context, output};
   return method(&call, input->length() ? input->c_str() : "", input->length());
 }
 
@@ -35,7 +35,7 @@ extern "C" {
 
 int offload_read(void *call, int offset, int length, char *destination) try {
   ceph::bufferlist data;
-  int result = cls_cxx_read(static_cast<Call *>(call)->context, offset, length, &data);
+  int result = cls_cxx_read(static_cast<Context *>(call)->context, offset, length, &data);
   if (result < 0) return result;
   if (data.length() > static_cast<unsigned>(length)) return -EIO;
   data.begin().copy(data.length(), destination);
@@ -47,19 +47,19 @@ int offload_read(void *call, int offset, int length, char *destination) try {
 int offload_write(void *call, int offset, int length, const char *data) try {
   ceph::bufferlist bytes;
   bytes.append(data, length);
-  return cls_cxx_write(static_cast<Call *>(call)->context, offset, length, &bytes);
+  return cls_cxx_write(static_cast<Context *>(call)->context, offset, length, &bytes);
 } catch (...) {
   return -EIO;
 }
 
 int offload_remove(void *call) try {
-  return cls_cxx_remove(static_cast<Call *>(call)->context);
+  return cls_cxx_remove(static_cast<Context *>(call)->context);
 } catch (...) {
   return -EIO;
 }
 
 int offload_output(void *call, const char *data, size_t length) try {
-  static_cast<Call *>(call)->output->append(data, length);
+  static_cast<Context *>(call)->output->append(data, length);
   return 0;
 } catch (...) {
   return -ENOMEM;

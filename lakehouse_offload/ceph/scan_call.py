@@ -13,6 +13,7 @@ _UPGRADE = "install this release's class and worker (`lakehouse-offload class ex
 _REFUSALS = {
     "Disabled": ("offload is turned off on an OSD", "see its lakehouse-offload.conf"),
     "WrongVersion": ("an OSD speaks another protocol version", _UPGRADE),
+    "Unsupported": ("an OSD's worker lacks an operation", _UPGRADE),
     "TooLarge": ("the call is past a limit of the OSDs", ""),
     "ShortObject": ("the object is shorter than the footer says", ""),
     "ChecksumMismatch": ("the object does not match its checksums", ""),

@@ -171,7 +171,10 @@ def _state_of(reply: _native.Reply) -> Finding:
             "class may be of different releases, so restart the OSD"
         )
         return Finding("failed", "", reply.message, fix)
-    if reply.version != ours:
+    if reply.version > ours:
         detail = f"the worker speaks protocol {reply.version}, and this client {ours}"
         return Finding("failed", "", detail, _UPGRADE)
+    if lacking := sorted(set(_native.FEATURES) - set(reply.features)):
+        detail = f"the worker is older, and leaves to the client what needs {', '.join(lacking)}"
+        return Finding("warning", "", detail, _UPGRADE)
     return Finding("ok", "", f"the class and its worker answer, with protocol {ours}")

@@ -1,21 +1,23 @@
-"""The kernel's one predicate language, which every front end translates into.
+"""Predicates: the filters that every front end translates into, and that statistics prune by.
 
 Logic is SQL's: a test of a null is unknown, negated or not, and a row is kept only where the whole
 predicate is true. `IsNull` and `KeyIn` are never unknown. Floats compare as IEEE 754 says: NaN
 fails every comparison and equals nothing (so it passes every negated one), and -0.0 equals 0.0.
 Negation lives in the tests, so that pruning and evaluation need only "true" and "not true".
+
+Statistics understand the tests of one column. `Holds` makes a term of any other condition, and
+`passes` puts a predicate inside an expression.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import pyarrow as pa
 
 from lakehouse_offload.model.columns import Path
-
-Value = int | float | bytes
-"""A value in the units of its column's type; see `model.values`."""
+from lakehouse_offload.model.expression import Expression, Operation, paths_in
+from lakehouse_offload.model.expression import Value as Value
 
 Operator = Literal["<", "<=", ">", ">="]
 
@@ -88,6 +90,14 @@ class KeyIn:
 
 
 @dataclass(frozen=True)
+class Holds:
+    """A boolean expression is true, or if negated, false."""
+
+    expression: Expression
+    negated: bool = False
+
+
+@dataclass(frozen=True)
 class And:
     terms: tuple["Predicate", ...]
 
@@ -97,11 +107,29 @@ class Or:
     terms: tuple["Predicate", ...]
 
 
-Predicate = Test | KeyIn | And | Or
+Predicate = Test | KeyIn | Holds | And | Or
+
+
+@dataclass(frozen=True)
+class Passes(Operation):
+    """A predicate as a boolean expression. Each of its `paths` stands for one argument."""
+
+    predicate: Predicate
+    paths: tuple[Path, ...]
+
 
 TRUE = And(())
 FALSE = Or(())
 MAX_PREDICATE_DEPTH = 100
+
+
+def passes(predicate: Predicate, operands: Mapping[Path, Expression]) -> Passes:
+    """Return the predicate's truth, null if unknown, with an expression for each of its paths.
+
+    `passes(StartsWith((), b"a"), {(): name})` tests a computed `name`.
+    """
+    paths = tuple(paths_of(predicate))
+    return Passes(pa.bool_(), tuple(operands[path] for path in paths), predicate, paths)
 
 
 def all_of(terms: Iterable[Predicate]) -> Predicate:
@@ -139,6 +167,9 @@ def not_true(predicate: Predicate) -> Predicate:
         return all_of(map(not_true, predicate.terms))
     if isinstance(predicate, Test) and not isinstance(predicate, IsNull):
         return any_of([negate(predicate), IsNull(predicate.path)])
+    if isinstance(predicate, Holds):
+        is_unknown = passes(IsNull(()), {(): predicate.expression})
+        return any_of([negate(predicate), Holds(is_unknown)])
     return negate(predicate)
 
 
@@ -150,6 +181,8 @@ def paths_of(predicate: Predicate) -> list[Path]:
     """Return each path that the predicate tests, once."""
     if isinstance(predicate, And | Or):
         return list(dict.fromkeys(path for term in predicate.terms for path in paths_of(term)))
+    if isinstance(predicate, Holds):
+        return paths_in([predicate.expression])
     return list(predicate.paths) if isinstance(predicate, KeyIn) else [predicate.path]
 
 

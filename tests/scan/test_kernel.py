@@ -1,6 +1,7 @@
 """The kernel against pyarrow, over the encodings, pages and densities that it tells apart."""
 
 import datetime as dt
+import os
 from decimal import Decimal
 
 import numpy as np
@@ -119,3 +120,44 @@ def test_a_damaged_chunk_of_our_own_file_is_an_error(tmp_path, write_aligned):
     source = ParquetSource(path)
     with pytest.raises(lo.UnreadableError, match="does not match its checksum"):
         Scan(source, source.columns).to_table()
+
+
+@pytest.fixture(scope="module")
+def large_row_group(tmp_path_factory):
+    """48 MB in one row group, with pages that straddle the reads."""
+    count, random = 400_000, np.random.default_rng(1)
+    blobs = pa.FixedSizeBinaryArray.from_buffers(
+        pa.binary(96), count, [None, pa.py_buffer(random.bytes(96 * count))]
+    )
+    lists = pa.ListArray.from_arrays(np.arange(count + 1) * 2, random.random(2 * count))
+    rows = pa.table({"id": random.permutation(count), "blob": blobs.cast("binary"), "list": lists})
+    path = tmp_path_factory.mktemp("large") / "rows.parquet"
+    pq.write_table(rows, path, compression="none", use_dictionary=False, data_page_size=300_000)
+    return rows, ParquetSource(path)
+
+
+def test_a_large_row_group_is_read_as_far_as_its_rows_are_wanted(large_row_group):
+    rows, source = large_row_group
+    for predicate, expression in [FILTERS[0], (Compare(("id",), "<", 999), pc.field("id") < 999)]:
+        expected = rows.filter(expression)
+        with lo.profile() as whole:
+            found = Scan(source, source.columns, predicate).to_table()
+        with lo.profile() as start:
+            first = Scan(source, source.columns, predicate, limit=5).to_table()
+        assert found.equals(expected.cast(found.schema))
+        assert first.equals(found[:5])
+        assert whole.decisions[0].bytes_received <= whole.decisions[0].stored_bytes
+        assert start.decisions[0].bytes_received < start.decisions[0].stored_bytes / 4
+
+
+def test_a_read_that_fails_within_a_row_group_raises_its_own_error(large_row_group, monkeypatch):
+    _, source = large_row_group
+    batches = Scan(source, source.columns).batches()
+    next(batches)
+
+    def fail(*_):
+        raise lo.UnreadableError("the disk is gone")
+
+    monkeypatch.setattr(os, "pread", fail)
+    with pytest.raises(lo.UnreadableError, match=r"^the disk is gone"):
+        list(batches)

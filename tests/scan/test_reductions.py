@@ -7,12 +7,14 @@ import pytest
 
 import lakehouse_offload as lo
 from lakehouse_offload.ceph.scan_call import call_scan
-from lakehouse_offload.scan.reduce.aggregation import Aggregation, Measure, Step
+from lakehouse_offload.model.expression import ColumnRef, arithmetic
+from lakehouse_offload.scan.reduce.aggregation import Aggregation, Measure
 from lakehouse_offload.scan.reduce.top import SortKey, Top
 from lakehouse_offload.scan.run import cluster_calls, row_groups
 from lakehouse_offload.scan.run.executor import Scan
 
 ROW_COUNT = 300_000
+KEY = ColumnRef(pa.int64(), ("key",))
 KEYS = pa.array(range(ROW_COUNT))
 
 
@@ -28,7 +30,7 @@ def folder(tmp_path_factory):
 def counted_groups(table):
     """Return the batches of a count by key, having checked them."""
     columns = table.source.columns
-    count = Aggregation(columns, 1, [], [Measure("Rows", 0, pa.int64())])
+    count = Aggregation(columns, [KEY], [Measure("Rows", None, pa.int64())])
     batches = list(Scan(table.source, columns, reduction=count).batches())
     partials = pa.Table.from_batches(batches).rename_columns(["key", "rows"])
     merged = partials.group_by("key").aggregate([("rows", "sum")])
@@ -65,8 +67,8 @@ def test_the_client_goes_on_from_where_an_osd_stopped(cluster, folder, monkeypat
 
 def test_a_sum_that_leaves_its_range_is_an_error(side, folder):
     source = side.place(lo.open_parquet(folder, side.properties)).source
-    steps = [Step("Column", "Stored"), Step("Multiply", "Integer", 0, 0, -(2**31), 2**31 - 1)]
-    squares = Aggregation(source.columns, 0, steps, [Measure("Sum", 1, pa.decimal128(38, 0))])
+    square = arithmetic("*", KEY, KEY, pa.int32())
+    squares = Aggregation(source.columns, [], [Measure("Sum", square, pa.decimal128(38, 0))])
     with pytest.raises(lo.OutOfRangeError):
         Scan(source, source.columns, reduction=squares).to_table()
 

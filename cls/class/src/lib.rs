@@ -11,40 +11,44 @@ use std::ffi::{c_int, c_void};
 
 use offload_protocol::{MAX_REQUEST_BYTES, Reply, Status};
 
-use crate::osd::{Call, Errno};
+use crate::osd::{Context, Errno};
 use crate::worker::Failure;
 
 /// # Safety
-/// Only the shim calls this, with its own call and `length` readable bytes at `input`.
+/// Only the shim calls this, with its own context and `length` readable bytes at `input`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn offload_scan(call: *mut c_void, input: *const u8, length: usize) -> c_int {
-    unsafe { osd::run_method(call, input, length, scan) }
+pub unsafe extern "C" fn offload_scan(
+    context: *mut c_void,
+    input: *const u8,
+    length: usize,
+) -> c_int {
+    unsafe { osd::run_method(context, input, length, scan) }
 }
 
 /// # Safety
 /// As for [`offload_scan`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn offload_write_rows(
-    call: *mut c_void,
+    context: *mut c_void,
     input: *const u8,
     length: usize,
 ) -> c_int {
-    unsafe { osd::run_method(call, input, length, rows::write) }
+    unsafe { osd::run_method(context, input, length, rows::write) }
 }
 
 /// # Safety
 /// As for [`offload_scan`].
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn offload_find_row(
-    call: *mut c_void,
+    context: *mut c_void,
     input: *const u8,
     length: usize,
 ) -> c_int {
-    unsafe { osd::run_method(call, input, length, rows::lookup) }
+    unsafe { osd::run_method(context, input, length, rows::lookup) }
 }
 
-fn scan(call: &Call, request: &[u8]) -> Result<(), Errno> {
-    let refuse = |status, message: &str| call.output(&Reply::new(status, message).encode());
+fn scan(context: &Context, request: &[u8]) -> Result<(), Errno> {
+    let refuse = |status, message: &str| context.output(&Reply::new(status, message).encode());
     if request.len() > MAX_REQUEST_BYTES {
         return refuse(Status::TooLarge, "the filter is too large for one call");
     }
@@ -52,11 +56,11 @@ fn scan(call: &Call, request: &[u8]) -> Result<(), Errno> {
         Ok(lease) => lease,
         Err((status, message)) => return refuse(status, &message),
     };
-    match lease.run(call, request) {
+    match lease.run(context, request) {
         Ok(()) => Ok(()),
         Err(Failure::Osd(errno)) => Err(errno),
         Err(Failure::Stalled) => {
-            osd::log("a worker got no processor time; its call went back to the client");
+            osd::log("a worker got too little processor time; its call went back to the client");
             refuse(Status::Busy, "")
         }
         Err(Failure::Worker(cause)) => {

@@ -6,11 +6,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
 unsafe extern "C" {
-    fn offload_read(call: *mut c_void, offset: c_int, length: c_int, destination: *mut u8)
-    -> c_int;
-    fn offload_write(call: *mut c_void, offset: c_int, length: c_int, data: *const u8) -> c_int;
-    fn offload_remove(call: *mut c_void) -> c_int;
-    fn offload_output(call: *mut c_void, data: *const u8, length: usize) -> c_int;
+    fn offload_read(
+        context: *mut c_void,
+        offset: c_int,
+        length: c_int,
+        destination: *mut u8,
+    ) -> c_int;
+    fn offload_write(context: *mut c_void, offset: c_int, length: c_int, data: *const u8) -> c_int;
+    fn offload_remove(context: *mut c_void) -> c_int;
+    fn offload_output(context: *mut c_void, data: *const u8, length: usize) -> c_int;
     fn offload_log(message: *const c_char);
     safe fn offload_class_path() -> *const c_char;
 }
@@ -20,20 +24,20 @@ unsafe extern "C" {
 pub struct Errno(pub c_int);
 
 /// One call of a method on one object.
-pub struct Call(*mut c_void);
+pub struct Context(*mut c_void);
 
 /// Run `method` so that no panic reaches the OSD, and return the code that Ceph expects.
 ///
 /// # Safety
-/// `call` is the shim's, and `input` has `length` readable bytes.
+/// `context` is the shim's, and `input` has `length` readable bytes.
 pub unsafe fn run_method(
-    call: *mut c_void,
+    context: *mut c_void,
     input: *const u8,
     length: usize,
-    method: fn(&Call, &[u8]) -> Result<(), Errno>,
+    method: fn(&Context, &[u8]) -> Result<(), Errno>,
 ) -> c_int {
     let input = unsafe { std::slice::from_raw_parts(input, length) };
-    match catch_unwind(AssertUnwindSafe(|| method(&Call(call), input))) {
+    match catch_unwind(AssertUnwindSafe(|| method(&Context(context), input))) {
         Ok(Ok(())) => 0,
         // After EAGAIN the OSD would send no reply at all.
         Ok(Err(Errno(libc::EAGAIN))) | Err(_) => -libc::EIO,
@@ -41,7 +45,7 @@ pub unsafe fn run_method(
     }
 }
 
-impl Call {
+impl Context {
     /// Fill `destination` from `offset` on, and return how much the object had.
     pub fn read(&self, offset: u32, destination: &mut [u8]) -> Result<usize, Errno> {
         // To Ceph, a length of zero means the whole object.
@@ -61,7 +65,7 @@ impl Call {
     }
 
     pub fn remove(&self) -> Result<(), Errno> {
-        // SAFETY: the call is the shim's own.
+        // SAFETY: the context is the shim's own.
         checked(unsafe { offload_remove(self.0) }).map(drop)
     }
 

@@ -4,20 +4,21 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use offload_rows::{Error, Object};
 
-use crate::osd::{Call, Errno};
+use crate::osd::{Context, Errno};
 
-pub fn write(call: &Call, request: &[u8]) -> Result<(), Errno> {
+pub fn write(context: &Context, request: &[u8]) -> Result<(), Errno> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    offload_rows::write(&mut Called(call), request, now.as_millis() as u64).map_err(to_errno)
+    offload_rows::write(&mut StoredObject(context), request, now.as_millis() as u64)
+        .map_err(to_errno)
 }
 
-pub fn lookup(call: &Call, request: &[u8]) -> Result<(), Errno> {
-    call.output(&offload_rows::lookup(&mut Called(call), request).map_err(to_errno)?)
+pub fn lookup(context: &Context, request: &[u8]) -> Result<(), Errno> {
+    context.output(&offload_rows::lookup(&mut StoredObject(context), request).map_err(to_errno)?)
 }
 
-struct Called<'a>(&'a Call);
+struct StoredObject<'a>(&'a Context);
 
-impl Object for Called<'_> {
+impl Object for StoredObject<'_> {
     fn read(&self, offset: usize, destination: &mut [u8]) -> Result<usize, Error> {
         self.0.read(offset as u32, destination).map_err(from_errno)
     }

@@ -10,19 +10,19 @@ use std::time::{Duration, Instant};
 
 use memmap2::MmapMut;
 use offload_protocol::channel::{
-    CHANNEL_VERSION, DEADLINE_SECONDS, Message, READ_AREA, REPLY_AREA, REQUEST_AREA, SHARED_BYTES,
+    CHANNEL_VERSION, Message, READ_AREA, REPLY_AREA, REQUEST_AREA, SHARED_BYTES,
 };
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, memfd_create};
 
 use crate::config::{Config, WORKER_NAME};
-use crate::osd::{Call, Errno, beside_class};
+use crate::osd::{Context, Errno, beside_class};
 
 /// What each area of shared memory keeps between calls: enough for an ordinary row group.
 const RESIDENT_BYTES: usize = 8 << 20;
-const DEADLINE: Duration = Duration::from_secs(DEADLINE_SECONDS as u64);
-/// A worker that gets less processor time than this in a whole watch is stopped or starved.
-const LEAST_PROGRESS: Duration = Duration::from_millis(5);
-const WATCH: Duration = Duration::from_secs(1);
+/// How long one call waits for its worker in all. Other clients' requests wait for the call.
+const PATIENCE: Duration = Duration::from_millis(600);
+/// A worker that is late with less processor time than this was stopped or starved, not slow.
+const FAIR_CPU_TIME: Duration = Duration::from_millis(200);
 
 pub enum Failure {
     /// The OSD could not read the object or take the reply. The worker is sound.
@@ -55,8 +55,7 @@ impl Worker {
         // SAFETY: the size is sealed, and these bytes are only copied, never interpreted.
         let shared = unsafe { MmapMut::map_mut(&memory)? };
         let (socket, theirs) = UnixStream::pair()?;
-        socket.set_write_timeout(Some(DEADLINE))?;
-        socket.set_read_timeout(Some(WATCH))?;
+        socket.set_write_timeout(Some(PATIENCE))?;
         // With these options Rust uses posix_spawn, so the OSD's address space is not copied.
         let process = Command::new(beside_class(WORKER_NAME))
             .args([CHANNEL_VERSION, &config.memory_mb.to_string(), &config.nice.to_string()])
@@ -73,8 +72,8 @@ impl Worker {
     }
 
     /// Hand over a request, serve the worker's reads, and output its reply.
-    pub fn run(&mut self, call: &Call, request: &[u8]) -> Result<(), Failure> {
-        let outcome = self.converse(call, request).map_err(|error| match error.kind() {
+    pub fn run(&mut self, context: &Context, request: &[u8]) -> Result<(), Failure> {
+        let outcome = self.converse(context, request).map_err(|error| match error.kind() {
             ErrorKind::ResourceBusy => Failure::Stalled,
             ErrorKind::WouldBlock | ErrorKind::TimedOut => {
                 Failure::Worker("the worker ran out of time".to_owned())
@@ -84,16 +83,16 @@ impl Worker {
         outcome.map_err(Failure::Osd)
     }
 
-    fn converse(&mut self, call: &Call, request: &[u8]) -> io::Result<Result<(), Errno>> {
-        let deadline = Instant::now() + DEADLINE;
+    fn converse(&mut self, context: &Context, request: &[u8]) -> io::Result<Result<(), Errno>> {
+        let (mut patience, cpu_before) = (PATIENCE, self.cpu_time()?);
         self.shared[REQUEST_AREA][..request.len()].copy_from_slice(request);
         Message::Request { length: request.len() as u32 }.send(&mut self.socket)?;
         let (mut filled, mut read_failure) = (0, None);
         loop {
-            match self.await_message(deadline)? {
+            match self.await_message(&mut patience, cpu_before)? {
                 Message::Read { offset, length } => {
                     let room = self.shared[READ_AREA][filled..].get_mut(..length as usize);
-                    let length = call
+                    let length = context
                         .read(offset, room.ok_or(ErrorKind::InvalidData)?)
                         .unwrap_or_else(|errno| {
                             read_failure = Some(errno);
@@ -106,7 +105,7 @@ impl Worker {
                     let reply = self.shared[REPLY_AREA]
                         .get(..length as usize)
                         .ok_or(ErrorKind::InvalidData)?;
-                    let outcome = read_failure.map_or_else(|| call.output(reply), Err);
+                    let outcome = read_failure.map_or_else(|| context.output(reply), Err);
                     self.release(REQUEST_AREA, request.len())?;
                     self.release(READ_AREA, filled)?;
                     self.release(REPLY_AREA, length as usize)?;
@@ -117,18 +116,22 @@ impl Worker {
         }
     }
 
-    fn await_message(&mut self, deadline: Instant) -> io::Result<Message> {
-        while Instant::now() < deadline {
-            let before = self.cpu_time()?;
-            match Message::receive(&mut self.socket) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                received => return received,
-            }
-            if self.cpu_time()?.saturating_sub(before) < LEAST_PROGRESS {
-                return Err(ErrorKind::ResourceBusy.into());
+    fn await_message(
+        &mut self,
+        patience: &mut Duration,
+        cpu_before: Duration,
+    ) -> io::Result<Message> {
+        if !patience.is_zero() {
+            let started = Instant::now();
+            self.socket.set_read_timeout(Some(*patience))?;
+            let received = Message::receive(&mut self.socket);
+            *patience = patience.saturating_sub(started.elapsed());
+            if !received.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+                return received;
             }
         }
-        Err(ErrorKind::TimedOut.into())
+        let is_starved = self.cpu_time()?.saturating_sub(cpu_before) < FAIR_CPU_TIME;
+        Err(if is_starved { ErrorKind::ResourceBusy } else { ErrorKind::TimedOut }.into())
     }
 
     fn cpu_time(&self) -> io::Result<Duration> {

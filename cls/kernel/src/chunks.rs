@@ -2,20 +2,33 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use offload_protocol::Chunk;
+use offload_protocol::{Chunk, Request};
 
-use crate::seal::checksum;
+use crate::alignment::checksum;
+use crate::paged::{ChunkBytes, SharedInput};
 use crate::{Error, Result};
 
 /// Reading over a gap this small costs less than another read.
 const MAX_GAP_BYTES: u64 = 32 << 10;
+/// About how much of a large row group is held at once, in all its chunks together.
+const HELD_BYTES: u64 = 32 << 20;
+/// The same for a scan with a limit, which is likely to end early.
+const HELD_BYTES_WITH_LIMIT: u64 = 8 << 20;
+const MIN_WINDOW_BYTES: u64 = 256 << 10;
 
 /// The object or file that holds a row group.
 pub trait Input {
     /// The bytes of `range`, or fewer where the input ends.
     fn read(&mut self, range: Range<u64>) -> Result<Bytes>;
+
+    /// The same input, for reading the pages of large chunks as the scan reaches them. Without
+    /// one, chunks are read whole. So are those with checksums, which cover the whole chunk.
+    fn for_later(&self) -> Option<Box<dyn Input + Send>> {
+        None
+    }
 }
 
 /// A top-level field, and a leaf within it.
@@ -24,27 +37,53 @@ pub type ChunkKey = (u32, u32);
 pub struct Chunks {
     described: BTreeMap<ChunkKey, Chunk>,
     fetched: BTreeMap<ChunkKey, Bytes>,
+    /// In how many reads a large chunk is fetched.
+    window_count: u64,
+    pub later: Option<Arc<SharedInput>>,
 }
 
 impl Chunks {
-    pub fn new(chunks: &[Chunk]) -> Self {
-        let described = chunks.iter().map(|chunk| ((chunk.root, chunk.leaf), *chunk)).collect();
-        Self { described, fetched: BTreeMap::new() }
+    pub fn new(request: &Request) -> Self {
+        let chunks = request.chunks.iter();
+        let total = chunks.clone().map(|chunk| chunk.length).fold(0, u64::saturating_add);
+        let held = if request.limit.is_some() { HELD_BYTES_WITH_LIMIT } else { HELD_BYTES };
+        Self {
+            described: chunks.map(|chunk| ((chunk.root, chunk.leaf), *chunk)).collect(),
+            fetched: BTreeMap::new(),
+            window_count: total.div_ceil(held).max(1),
+            later: None,
+        }
     }
 
     pub fn describe(&self, key: ChunkKey) -> Result<&Chunk> {
         self.described.get(&key).ok_or_else(|| Error::invalid("the request lacks a column chunk"))
     }
 
-    /// The bytes of a chunk that has been fetched.
-    pub fn bytes(&self, key: ChunkKey) -> Bytes {
-        self.fetched[&key].clone()
+    /// The bytes of a chunk for which `fetch` has been called.
+    pub fn bytes(&self, key: ChunkKey) -> Result<ChunkBytes> {
+        let chunk = self.describe(key)?;
+        Ok(match (self.fetched.get(&key), &self.later) {
+            (None, Some(input)) => ChunkBytes::paged(input, chunk, self.window_bytes(chunk)),
+            _ => ChunkBytes::Whole(self.fetched[&key].clone()),
+        })
+    }
+
+    fn window_bytes(&self, chunk: &Chunk) -> u64 {
+        chunk.length.div_ceil(self.window_count).max(MIN_WINDOW_BYTES)
+    }
+
+    fn is_paged(&self, chunk: &Chunk) -> bool {
+        !chunk.has_checksum && chunk.length > self.window_bytes(chunk)
     }
 
     pub fn fetch(&mut self, keys: &[ChunkKey], input: &mut dyn Input) -> Result<()> {
         let missing = keys.iter().filter(|key| !self.fetched.contains_key(key));
         let mut chunks =
             missing.map(|&key| self.describe(key).copied()).collect::<Result<Vec<_>>>()?;
+        if self.later.is_none() && chunks.iter().any(|chunk| self.is_paged(chunk)) {
+            self.later = input.for_later().map(SharedInput::new);
+        }
+        chunks.retain(|chunk| self.later.is_none() || !self.is_paged(chunk));
         chunks.sort_unstable_by_key(|chunk| chunk.offset);
         let end = |chunk: &Chunk| chunk.offset.saturating_add(chunk.length);
         for run in chunks.chunk_by(|a, b| b.offset <= end(a).saturating_add(MAX_GAP_BYTES)) {

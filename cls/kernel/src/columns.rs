@@ -9,12 +9,13 @@ use arrow_buffer::BooleanBuffer;
 use arrow_ipc::convert::try_schema_from_ipc_buffer;
 use arrow_schema::{DataType, Schema, TimeUnit};
 use arrow_select::{concat::concat, filter::filter};
-use offload_protocol::{Column, Request, Source, SourceKind};
+use offload_protocol::{Column, Origin, OriginKind, Request};
 use parquet::file::metadata::ParquetMetaDataReader;
 use parquet::schema::types::SchemaDescPtr;
 
+use crate::batches::Batches;
 use crate::chunks::{ChunkKey, Chunks, Input};
-use crate::conform::{Conformer, children_of, unwrap_struct};
+use crate::conform::{Conformer, children_of, struct_field};
 use crate::decode::{Decoder, Leaf};
 use crate::footer::leaves_of;
 use crate::ipc::read_batch;
@@ -27,7 +28,7 @@ pub struct Columns {
     plans: Vec<Column>,
     file_schema: SchemaDescPtr,
     conformer: Arc<Conformer>,
-    chunks: Chunks,
+    pub chunks: Chunks,
     row_count: u64,
     /// Columns that a filter decoded and something later needs, at the selected rows.
     kept: HashMap<u32, ArrayRef>,
@@ -49,7 +50,7 @@ impl Columns {
             plans: projection.columns.clone(),
             file_schema: ParquetMetaDataReader::decode_schema(&projection.file_schema)?,
             conformer: Arc::new(Conformer { constants }),
-            chunks: Chunks::new(&request.chunks),
+            chunks: Chunks::new(request),
             row_count: request.end_row.max(1),
             kept: HashMap::new(),
         })
@@ -74,12 +75,12 @@ impl Columns {
         Ok(())
     }
 
-    /// Open `columns` over the selected rows, in batches of at most `max_rows`. Those among
-    /// `coded` may come as dictionary arrays.
+    /// Open `columns` over the selected rows, in batches of at most `max_rows`. With `takes_codes`,
+    /// strings may come as dictionary arrays.
     pub fn open(
         &mut self,
         columns: &[u32],
-        coded: &[u32],
+        takes_codes: bool,
         selection: &BooleanBuffer,
         max_rows: usize,
         input: &mut dyn Input,
@@ -92,14 +93,9 @@ impl Columns {
             row_bytes += self.chunks.describe(key)?.decoded_bytes / self.row_count;
         }
         let batch_rows = ((BATCH_BYTES / row_bytes) as usize).clamp(1, max_rows);
-        let streams = columns
-            .iter()
-            .map(|&column| self.stream(column, selection, batch_rows, coded.contains(&column)));
-        Ok(Batches {
-            streams: streams.collect::<Result<_>>()?,
-            batch_rows,
-            remaining: selection.count_set_bits(),
-        })
+        let streams =
+            columns.iter().map(|&column| self.stream(column, selection, batch_rows, takes_codes));
+        Ok(Batches::new(streams.collect::<Result<_>>()?, batch_rows, selection.count_set_bits()))
     }
 
     fn chunk_keys(&self, column: u32) -> Vec<ChunkKey> {
@@ -120,10 +116,10 @@ impl Columns {
         let plan = self.plans[column as usize].clone();
         let target = self.schema.field(column as usize).data_type();
         let mut reader = None;
-        if plan.source.kind != SourceKind::Constant {
+        if plan.origin.kind != OriginKind::Constant {
             let leaf = |key: ChunkKey| {
-                let (chunk, bytes) = (*self.chunks.describe(key)?, self.chunks.bytes(key));
-                Ok(Leaf { chunk, bytes, target: target_of(key.1, &plan.source, target) })
+                let (chunk, bytes) = (*self.chunks.describe(key)?, self.chunks.bytes(key)?);
+                Ok(Leaf { chunk, bytes, target: target_of(key.1, &plan.origin, target) })
             };
             let leaves =
                 self.chunk_keys(column).into_iter().map(leaf).collect::<Result<Vec<_>>>()?;
@@ -140,20 +136,20 @@ impl Columns {
     }
 }
 
-fn target_of<'a>(leaf: u32, source: &Source, target: &'a DataType) -> Option<&'a DataType> {
-    if source.kind == SourceKind::Leaf {
-        return source.leaves.contains(&leaf).then_some(target);
+fn target_of<'a>(leaf: u32, origin: &Origin, target: &'a DataType) -> Option<&'a DataType> {
+    if origin.kind == OriginKind::Leaf {
+        return origin.leaves.contains(&leaf).then_some(target);
     }
-    if source.kind == SourceKind::Cast {
+    if origin.kind == OriginKind::Cast {
         // pyarrow reads INT96 as nanoseconds. Other types ignore this hint.
         const NANOSECONDS: &DataType = &DataType::Timestamp(TimeUnit::Nanosecond, None);
-        return source.leaves.contains(&leaf).then_some(NANOSECONDS);
+        return origin.leaves.contains(&leaf).then_some(NANOSECONDS);
     }
-    let mut children = source.children.iter().zip(children_of(target));
+    let mut children = origin.children.iter().zip(children_of(target));
     children.find_map(|(child, field)| target_of(leaf, child, field.data_type()))
 }
 
-enum Stream {
+pub enum Stream {
     Kept(ArrayRef),
     Decoded {
         reader: Option<Box<Decoder>>,
@@ -164,7 +160,7 @@ enum Stream {
 }
 
 impl Stream {
-    fn take(&mut self, rows: usize) -> Result<ArrayRef> {
+    pub fn take(&mut self, rows: usize) -> Result<ArrayRef> {
         match self {
             Self::Kept(rest) => {
                 let array = rest.slice(0, rows);
@@ -174,31 +170,10 @@ impl Stream {
             Self::Decoded { reader, plan, target, conformer } => {
                 let array = match reader.as_mut().map(|reader| reader.read(rows)).transpose()? {
                     Some(coded) if coded.as_any_dictionary_opt().is_some() => coded,
-                    stored => conformer.conform(&plan.source, stored.as_ref(), target, rows)?,
+                    stored => conformer.conform(&plan.origin, stored.as_ref(), target, rows)?,
                 };
-                (0..plan.depth).try_fold(array, |array, _| unwrap_struct(&array))
+                (0..plan.depth).try_fold(array, |array, _| struct_field(&array, 0))
             }
         }
-    }
-}
-
-/// Several columns, read in step.
-#[derive(Default)]
-pub struct Batches {
-    streams: Vec<Stream>,
-    batch_rows: usize,
-    pub remaining: usize,
-}
-
-impl Batches {
-    /// An array for each column, and their length.
-    pub fn next_batch(&mut self) -> Result<Option<(Vec<ArrayRef>, usize)>> {
-        let rows = self.batch_rows.min(self.remaining);
-        if rows == 0 {
-            return Ok(None);
-        }
-        self.remaining -= rows;
-        let arrays = self.streams.iter_mut().map(|stream| stream.take(rows));
-        Ok(Some((arrays.collect::<Result<_>>()?, rows)))
     }
 }

@@ -10,7 +10,7 @@ use arrow_buffer::NullBuffer;
 use arrow_cast::{CastOptions, cast_with_options};
 use arrow_schema::{DataType, FieldRef, Fields};
 use arrow_select::take::take;
-use offload_protocol::{Source, SourceKind};
+use offload_protocol::{Origin, OriginKind};
 
 use crate::calendar::rebase;
 use crate::cast::{as_pyarrow, exactly};
@@ -25,41 +25,41 @@ impl Conformer {
     /// `rows` values of type `target`; `stored` is what the file gave, unless they are constant.
     pub fn conform(
         &self,
-        source: &Source,
+        origin: &Origin,
         stored: Option<&ArrayRef>,
         target: &DataType,
         rows: usize,
     ) -> Result<ArrayRef> {
-        if source.kind == SourceKind::Constant {
-            return self.repeat(source.constant as usize, target, rows);
+        if origin.kind == OriginKind::Constant {
+            return self.repeat(origin.constant as usize, target, rows);
         }
         let stored = stored.ok_or_else(mismatch)?;
-        let constant = || self.constants.get(source.constant as usize).ok_or_else(mismatch);
-        let named = |error| Error::invalid(format!("column {:?}: {error}", source.stored_name));
-        match (source.kind, target, &source.children[..]) {
-            (SourceKind::Leaf, ..) => promote(stored, target).map_err(named),
-            (SourceKind::Exact, ..) => exactly(stored, target).map_err(named),
-            (SourceKind::Cast, ..) => promote(stored, constant()?.data_type())
+        let constant = || self.constants.get(origin.constant as usize).ok_or_else(mismatch);
+        let named = |error| Error::invalid(format!("column {:?}: {error}", origin.stored_name));
+        match (origin.kind, target, &origin.children[..]) {
+            (OriginKind::Leaf, ..) => promote(stored, target).map_err(named),
+            (OriginKind::Exact, ..) => exactly(stored, target).map_err(named),
+            (OriginKind::Cast, ..) => promote(stored, constant()?.data_type())
                 .and_then(|written| as_pyarrow(&written, target))
                 .map_err(named),
-            (SourceKind::Legacy, _, [conversion]) => {
+            (OriginKind::Legacy, _, [conversion]) => {
                 let rebased = rebase(stored, constant()?).map_err(named)?;
                 self.conform(conversion, Some(&rebased), target, rows)
             }
-            (SourceKind::Struct, DataType::Struct(fields), children) => {
+            (OriginKind::Struct, DataType::Struct(fields), children) => {
                 let stored = stored.as_struct_opt().ok_or_else(mismatch)?;
-                let child = |source: &Source, _| stored.column_by_name(&source.stored_name);
+                let child = |origin: &Origin, _| stored.column_by_name(&origin.stored_name);
                 Ok(Arc::new(self.fields(stored, children, fields, child)?))
             }
-            (SourceKind::Map, DataType::Map(entries, sorted), children) => {
+            (OriginKind::Map, DataType::Map(entries, sorted), children) => {
                 let stored = stored.as_map_opt().ok_or_else(mismatch)?;
                 let DataType::Struct(fields) = entries.data_type() else { return Err(mismatch()) };
-                let child = |_: &Source, index| stored.entries().columns().get(index);
+                let child = |_: &Origin, index| stored.entries().columns().get(index);
                 let pairs = self.fields(stored.entries(), children, fields, child)?;
                 let (offsets, nulls) = (stored.offsets().clone(), stored.nulls().cloned());
                 Ok(Arc::new(MapArray::try_new(entries.clone(), offsets, pairs, nulls, *sorted)?))
             }
-            (SourceKind::List, _, [element]) => {
+            (OriginKind::List, _, [element]) => {
                 let stored = stored.as_list_opt::<i32>().ok_or_else(mismatch)?;
                 let [field] = children_of(target) else { return Err(mismatch()) };
                 let values = stored.values();
@@ -76,12 +76,12 @@ impl Conformer {
     fn fields<'a>(
         &self,
         stored: &StructArray,
-        sources: &[Source],
+        origins: &[Origin],
         fields: &Fields,
-        child: impl Fn(&Source, usize) -> Option<&'a ArrayRef>,
+        child: impl Fn(&Origin, usize) -> Option<&'a ArrayRef>,
     ) -> Result<StructArray> {
-        let conformed = sources.iter().zip(fields).enumerate().map(|(index, (source, field))| {
-            self.conform(source, child(source, index), field.data_type(), stored.len())
+        let conformed = origins.iter().zip(fields).enumerate().map(|(index, (origin, field))| {
+            self.conform(origin, child(origin, index), field.data_type(), stored.len())
         });
         let arrays = conformed.collect::<Result<_>>()?;
         Ok(StructArray::try_new_with_length(
@@ -101,7 +101,7 @@ impl Conformer {
     }
 }
 
-/// The fields that a source's children stand for.
+/// The fields that an origin's children stand for.
 pub fn children_of(kind: &DataType) -> &[FieldRef] {
     match kind {
         DataType::Struct(fields) => fields,
@@ -113,10 +113,10 @@ pub fn children_of(kind: &DataType) -> &[FieldRef] {
     }
 }
 
-/// The only field of a struct, null where the struct is.
-pub fn unwrap_struct(array: &ArrayRef) -> Result<ArrayRef> {
-    let field =
-        array.as_struct_opt().and_then(|outer| outer.columns().first()).ok_or_else(mismatch)?;
+/// One field of a struct, null where the struct is.
+pub fn struct_field(array: &ArrayRef, position: usize) -> Result<ArrayRef> {
+    let field = array.as_struct_opt().and_then(|outer| outer.columns().get(position));
+    let field = field.ok_or_else(mismatch)?;
     if array.null_count() == 0 || field.data_type().is_null() {
         return Ok(field.clone());
     }

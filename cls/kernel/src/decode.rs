@@ -5,7 +5,6 @@ use std::sync::Arc;
 use arrow_array::{Array, ArrayRef};
 use arrow_buffer::BooleanBuffer;
 use arrow_schema::{DataType, FieldRef, Fields, TimeUnit};
-use bytes::Bytes;
 use offload_protocol::{Chunk, Codec};
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, RowGroups, RowSelection};
 use parquet::arrow::{ProjectionMask, parquet_to_arrow_field_levels, parquet_to_arrow_schema};
@@ -17,6 +16,7 @@ use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor, TypePtr};
 
 use crate::footer::{empty_metadata, parquet_codec, schema_of};
+use crate::paged::ChunkBytes;
 use crate::picks::{Picker, can_pick};
 use crate::strings::{StringReader, can_build};
 use crate::thin::ThinPages;
@@ -26,7 +26,7 @@ use crate::{Error, Result};
 /// A leaf to decode: its chunk, and the type that its values will end up as, if they are used.
 pub struct Leaf<'a> {
     pub chunk: Chunk,
-    pub bytes: Bytes,
+    pub bytes: ChunkBytes,
     pub target: Option<&'a DataType>,
 }
 
@@ -94,7 +94,7 @@ impl Leaf<'_> {
         let codec = if is_zstd { Codec::Uncompressed } else { self.chunk.codec };
         let chunk = ColumnChunkMetaData::builder(column.clone())
             .set_compression_codec(parquet_codec(codec))
-            .set_total_compressed_size(self.bytes.len() as i64)
+            .set_total_compressed_size(self.chunk.length as i64)
             .build()?;
         let pages = SerializedPageReader::new(Arc::new(self.bytes.clone()), &chunk, rows, None)?;
         Ok(if is_zstd { Box::new(ZstdPages(pages)) } else { Box::new(pages) })

@@ -13,6 +13,8 @@ pub enum Error {
     TooLarge(&'static str),
     /// Arithmetic or a sum has left the range of its type.
     Overflow,
+    /// The input could not be read, and this is its own account of why.
+    Input(Box<dyn std::error::Error + Send + Sync>),
     Invalid(String),
 }
 
@@ -40,6 +42,7 @@ impl fmt::Display for Error {
             Self::ShortInput => f.write_str("the data ends inside a column chunk"),
             Self::TooLarge(what) => write!(f, "{what} is too large for one call"),
             Self::Overflow => f.write_str("a result does not fit its type"),
+            Self::Input(cause) => cause.fmt(f),
             Self::Invalid(message) => f.write_str(message),
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use offload_protocol::{Chunk, Codec, Column, Filter, Request, Source};
+use offload_protocol::{Chunk, Codec, Column, Expression, Origin, Request};
 use parquet::basic::{CompressionCodec, Encoding};
 use parquet::file::metadata::{
     ColumnChunkMetaData, FileMetaData, ParquetMetaData, ParquetMetaDataReader,
@@ -11,12 +11,12 @@ use parquet::file::metadata::{
 };
 use parquet::schema::types::{SchemaDescPtr, SchemaDescriptor, Type, TypePtr};
 
-use crate::seal::Seal;
+use crate::alignment::Alignment;
 use crate::{Error, Result};
 
 pub struct Footer {
     pub metadata: ParquetMetaData,
-    pub seal: Option<Seal>,
+    pub alignment: Option<Alignment>,
     /// For each leaf, whether Spark wrote it in its legacy calendar.
     pub legacy_leaves: Vec<bool>,
     /// The number of each top-level field's first leaf.
@@ -31,8 +31,8 @@ impl Footer {
         for leaf in (0..schema.num_columns()).rev() {
             first_leaves[schema.get_column_root_idx(leaf)] = leaf;
         }
-        let seal = Seal::of_file(&metadata);
-        let footer = Self { seal, metadata, first_leaves, legacy_leaves: Vec::new() };
+        let alignment = Alignment::of_file(&metadata);
+        let footer = Self { alignment, metadata, first_leaves, legacy_leaves: Vec::new() };
         Ok(Self { legacy_leaves: footer.marked_legacy(), ..footer })
     }
 
@@ -90,7 +90,7 @@ impl Footer {
         }
         let range = chunk_range(stored);
         let at = row_group * self.schema().num_columns() + leaf;
-        let checksum = self.seal.as_ref().map(|seal| seal.checksums[at]);
+        let checksum = self.alignment.as_ref().map(|alignment| alignment.checksums[at]);
         // Eight bytes a value is near enough for numbers, and covers the offsets of strings.
         let unencoded = stored.unencoded_byte_array_data_bytes().unwrap_or(0);
         let expanded = unencoded.saturating_add(stored.num_values().saturating_mul(8));
@@ -132,20 +132,19 @@ pub(crate) fn empty_metadata(schema: SchemaDescPtr) -> ParquetMetaData {
 
 /// The leaves of its top-level field that a column is made from, in order.
 pub(crate) fn leaves_of(column: &Column) -> Vec<u32> {
-    fn collect(source: &Source, leaves: &mut Vec<u32>) {
-        leaves.extend(&source.leaves);
-        source.children.iter().for_each(|child| collect(child, leaves));
+    fn collect(origin: &Origin, leaves: &mut Vec<u32>) {
+        leaves.extend(&origin.leaves);
+        origin.children.iter().for_each(|child| collect(child, leaves));
     }
     let mut leaves = Vec::new();
-    collect(&column.source, &mut leaves);
+    collect(&column.origin, &mut leaves);
     leaves.sort_unstable();
     leaves.dedup();
     leaves
 }
 
-pub(crate) fn add_columns(filter: &Filter, columns: &mut Vec<u32>) {
-    columns.extend(&filter.columns);
-    filter.terms.iter().for_each(|term| add_columns(term, columns));
+pub fn add_columns(expression: &Expression, columns: &mut Vec<u32>) {
+    expression.walk(&mut |node| columns.extend(&node.columns));
 }
 
 const CODECS: [(Codec, CompressionCodec); 7] = [

@@ -3,16 +3,15 @@
 use std::ops::Range;
 
 use arrow_array::ArrayRef;
-use arrow_buffer::BooleanBuffer;
 use arrow_schema::{DataType, Field};
-use offload_protocol::Filter;
+use offload_protocol::Expression;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::basic::Type;
 use parquet::bloom_filter::Sbbf;
 use parquet::file::metadata::page_index::PageIndexBuilder;
 use parquet::file::page_index::index_reader::{decode_column_index, decode_offset_index};
 
-use crate::filter::Predicate;
+use crate::expression::Program;
 use crate::footer::Footer;
 use crate::{Input, Result};
 
@@ -56,7 +55,7 @@ impl Footer {
         row_group: usize,
         leaf: usize,
         kind: &DataType,
-        test: &Filter,
+        test: &Expression,
         input: &mut dyn Input,
     ) -> Result<Vec<Range<u32>>> {
         let group = self.metadata.row_group(row_group);
@@ -89,8 +88,7 @@ impl Footer {
         let ends: [ArrayRef; 2] =
             [converter.data_page_mins(&index, &[0])?, converter.data_page_maxes(&index, &[0])?];
         let column_at = |column: u32| ends[column as usize].clone();
-        let passed: BooleanBuffer =
-            Predicate::all(&[Predicate::compile(test)?], &column_at, edges.len() - 1)?;
+        let passed = Program::compile([test])?.all_true(&column_at, edges.len() - 1)?;
         Ok(passed.set_slices().map(|(first, end)| edges[first]..edges[end]).collect())
     }
 }

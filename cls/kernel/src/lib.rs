@@ -1,6 +1,8 @@
 //! Scans one Parquet row group from byte ranges. The same code runs in the client and in an OSD's
 //! workers; only the [`Input`] differs.
 
+pub mod alignment;
+mod batches;
 mod calendar;
 mod cast;
 mod chunks;
@@ -8,15 +10,17 @@ mod columns;
 mod conform;
 mod decode;
 mod error;
-mod filter;
+mod expression;
 pub mod footer;
 mod hybrid;
 pub mod indexes;
 pub mod ipc;
+mod lanes;
+mod paged;
 mod picks;
 mod reduce;
 mod scan;
-pub mod seal;
+mod select;
 mod statistics;
 mod strings;
 mod thin;
@@ -27,6 +31,5 @@ pub use cast::PYARROW_CAST;
 pub use chunks::Input;
 pub use decode::map_leaves;
 pub use error::{Error, Result};
-pub use filter::Predicate;
-pub use filter::{bloom_filter, check_pattern};
+pub use expression::{Program, bloom_filter, check_pattern, features};
 pub use scan::Scan;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use arrow_array::ArrayRef;
 use arrow_array::cast::AsArray;
-use offload_kernel::{Error, Input, Predicate, Result, ipc};
+use offload_kernel::{Error, Input, Program, Result, ipc};
 use offload_protocol::Compression;
 use offload_protocol::rows::{Selected, Selection, SelectionRef};
 use offload_rows::flex::{self, Value};
@@ -83,7 +83,7 @@ fn matching<'a>(
         }
         tested.push(array);
     }
-    let filter = [Predicate::compile(&selection.filter)?];
-    let passes = Predicate::all(&filter, &|at| tested[at as usize].clone(), rows.len())?;
+    let filter = Program::compile([&*selection.filter])?;
+    let passes = filter.all_true(&|at| tested[at as usize].clone(), rows.len())?;
     Ok(passes.set_indices().map(|row| rows[row]).collect())
 }

@@ -12,9 +12,6 @@ use crate::{MAX_READ_BYTES, MAX_REPLY_BYTES, MAX_REQUEST_BYTES};
 /// The worker's first argument. It changes with anything in this file.
 pub const CHANNEL_VERSION: &str = "1";
 
-/// Well under the 15 seconds after which Ceph calls an op thread unhealthy.
-pub const DEADLINE_SECONDS: u32 = 8;
-
 pub const REQUEST_AREA: Range<usize> = 0..MAX_REQUEST_BYTES;
 /// Each read is appended after the last one of the same call.
 pub const READ_AREA: Range<usize> = REQUEST_AREA.end..REQUEST_AREA.end + MAX_READ_BYTES;

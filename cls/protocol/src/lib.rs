@@ -7,12 +7,19 @@ mod schemas {
     include!(concat!(env!("OUT_DIR"), "/schemas.rs"));
 }
 
+use std::collections::BTreeSet;
+
 use planus::ReadAsRoot;
 pub use schemas::rows;
 pub use schemas::scan::*;
 
-/// A worker answers only requests of its own version.
-pub const VERSION: u16 = 1;
+/// Additions to the protocol are features, and leave this alone. See [`Request::needs`].
+pub const VERSION: u16 = 2;
+/// A request that needs no feature goes under this version, which every worker takes.
+const PLAIN_VERSION: u16 = 1;
+
+/// The features other than functions. A new field that a worker must not ignore needs one.
+pub const FEATURES: [&str; 3] = ["aggregation", "computation", "expressions"];
 
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
 /// How much of an object one call may read.
@@ -22,13 +29,55 @@ pub const MAX_REPLY_BYTES: usize = 64 << 20;
 /// Arrow buffers in a reply keep the alignment that Arrow prefers.
 const PAYLOAD_ALIGNMENT: usize = 64;
 
+impl Expression {
+    /// Call `visit` with this expression and with each one inside it.
+    pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Self)) {
+        visit(self);
+        self.arguments.iter().for_each(|argument| argument.walk(visit));
+    }
+}
+
+impl Aggregation {
+    /// The keys, then the arguments of those measures that have one.
+    pub fn expressions(&self) -> impl Iterator<Item = &Expression> {
+        self.keys.iter().chain(self.measures.iter().filter_map(|one| one.argument.as_deref()))
+    }
+}
+
 impl Request {
-    pub fn encode(&self) -> Vec<u8> {
-        planus::Builder::new().finish(self, None).to_vec()
+    /// Sets `version` and `needs` to suit the other fields.
+    pub fn encode(&mut self) -> Vec<u8> {
+        let needs: Vec<String> = self.needs().into_iter().map(String::from).collect();
+        self.version = if needs.is_empty() { PLAIN_VERSION } else { VERSION };
+        self.needs = (!needs.is_empty()).then_some(needs);
+        planus::Builder::new().finish(&*self, None).to_vec()
     }
 
-    pub fn version_of(bytes: &[u8]) -> planus::Result<u16> {
-        VersionedRef::read_as_root(bytes)?.version()
+    fn needs(&self) -> BTreeSet<&str> {
+        let mut needs = BTreeSet::new();
+        needs.extend(self.aggregation.as_ref().map(|_| "aggregation"));
+        needs.extend(self.computation.as_ref().map(|_| "computation"));
+        let aggregated = self.aggregation.iter().flat_map(|plan| plan.expressions());
+        let computed = self.computation.iter().flat_map(|plan| &plan.columns);
+        for expression in self.conjuncts.iter().chain(aggregated).chain(computed) {
+            expression.walk(&mut |node| {
+                needs.extend((node.kind >= ExpressionKind::Column).then_some("expressions"));
+                needs.extend(node.function.as_deref());
+            });
+        }
+        needs
+    }
+
+    /// The `needs` of an encoded request, whose other fields may be beyond this release.
+    /// `None` if its version is.
+    pub fn needs_of(bytes: &[u8]) -> planus::Result<Option<Vec<&str>>> {
+        let request = RequestRef::read_as_root(bytes)?;
+        match request.version()? {
+            VERSION => request.needs()?.into_iter().flatten().map(|need| need.map(Some)).collect(),
+            // Version 1 laid out an aggregation in another way.
+            PLAIN_VERSION if request.aggregation()?.is_none() => Ok(Some(Vec::new())),
+            _ => Ok(None),
+        }
     }
 
     pub fn decode(bytes: &[u8]) -> planus::Result<Self> {
@@ -38,8 +87,7 @@ impl Request {
 
 impl Reply {
     pub fn new(status: Status, message: impl Into<String>) -> Self {
-        let message = message.into();
-        Self { version: VERSION, status, message, next_row: 0, cpu_micros: 0, unpacked_bytes: 0 }
+        Self { version: VERSION, status, message: message.into(), ..Self::default() }
     }
 
     /// The bytes that go before the reply's payload.

@@ -3,8 +3,8 @@
 use std::sync::OnceLock;
 
 use arrow_schema::DataType;
+use offload_kernel::alignment::{Alignment, checksum};
 use offload_kernel::indexes::Key;
-use offload_kernel::seal::{Seal, checksum};
 use offload_kernel::{Result, footer, map_leaves};
 use parquet::arrow::{ARROW_SCHEMA_META_KEY, parquet_to_arrow_schema};
 use parquet::basic::Type;
@@ -12,9 +12,9 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::arrow::Exported;
+use crate::expression::Expression;
 use crate::guarded;
 use crate::input::with_input;
-use crate::request::Filter;
 
 #[pyclass(frozen)]
 pub struct Footer {
@@ -40,7 +40,7 @@ impl Footer {
     ) -> PyResult<Self> {
         let mut parsed = py.detach(|| guarded(|| footer::Footer::parse(thrift)))?;
         if let Some(checksums) = checksums {
-            parsed.seal = Some(Seal { object_size: 0, checksums });
+            parsed.alignment = Some(Alignment { object_size: 0, checksums });
         }
         if let Some(original) = original {
             parsed.legacy_leaves.clone_from(&original.parsed.legacy_leaves);
@@ -50,7 +50,7 @@ impl Footer {
 
     #[getter]
     fn object_size(&self) -> Option<u64> {
-        self.parsed.seal.as_ref().map(|seal| seal.object_size)
+        self.parsed.alignment.as_ref().map(|alignment| alignment.object_size)
     }
 
     #[getter]
@@ -162,7 +162,7 @@ impl Footer {
         py: Python,
         row_group: usize,
         leaf: usize,
-        test: &Filter,
+        test: &Expression,
         read: Py<PyAny>,
     ) -> PyResult<Vec<(u32, u32)>> {
         let rows = with_input(py, read, |input| {

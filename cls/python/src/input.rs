@@ -1,6 +1,7 @@
 //! A Python function `read(offset, length)` as the kernel's input.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use offload_kernel::{Error, Input};
@@ -15,26 +16,22 @@ pub fn with_input<T: Send>(
     read: Py<PyAny>,
     work: impl FnOnce(&mut dyn Input) -> offload_kernel::Result<T> + Send,
 ) -> PyResult<T> {
-    let mut input = PythonInput { read, raised: None };
-    let outcome = py.detach(|| guarded(|| work(&mut input)));
-    input.raised.map_or(outcome, Err)
+    py.detach(|| guarded(|| work(&mut PythonInput(Arc::new(read)))))
 }
 
-struct PythonInput {
-    read: Py<PyAny>,
-    /// Raised again as it is, in place of the kernel's account of it.
-    raised: Option<PyErr>,
-}
+#[derive(Clone)]
+struct PythonInput(Arc<Py<PyAny>>);
 
 impl Input for PythonInput {
     fn read(&mut self, range: Range<u64>) -> offload_kernel::Result<Bytes> {
-        let bytes = Python::attach(|py| {
-            let bytes = self.read.call1(py, (range.start, range.end - range.start))?;
+        let bytes = Python::attach(|py| -> PyResult<_> {
+            let bytes = self.0.call1(py, (range.start, range.end - range.start))?;
             Ok(bytes.extract::<PyBackedBytes>(py)?)
         });
-        bytes.map(Bytes::from_owner).map_err(|error| {
-            self.raised = Some(error);
-            Error::ShortInput
-        })
+        bytes.map(Bytes::from_owner).map_err(|raised| Error::Input(Box::new(raised)))
+    }
+
+    fn for_later(&self) -> Option<Box<dyn Input + Send>> {
+        Some(Box::new(self.clone()))
     }
 }

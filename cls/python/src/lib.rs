@@ -2,6 +2,7 @@
 
 mod allocator;
 mod arrow;
+mod expression;
 mod footer;
 mod input;
 mod reduce;
@@ -24,6 +25,7 @@ fn guarded<T>(work: impl FnOnce() -> offload_kernel::Result<T>) -> PyResult<T> {
     Error::catching(work).map_err(|error| match error {
         Error::ChecksumMismatch => ChecksumError::new_err(error.to_string()),
         Error::Overflow => RangeError::new_err(error.to_string()),
+        Error::Input(cause) if cause.is::<PyErr>() => *cause.downcast().expect("just checked"),
         _ => NativeError::new_err(error.to_string()),
     })
 }
@@ -36,8 +38,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("NativeError", module.py().get_type::<NativeError>())?;
     module.add("ChecksumError", module.py().get_type::<ChecksumError>())?;
     module.add("RangeError", module.py().get_type::<RangeError>())?;
-    module.add("FORMAT_VERSION", offload_kernel::seal::FORMAT_VERSION)?;
+    module.add("FORMAT_VERSION", offload_kernel::alignment::FORMAT_VERSION)?;
     module.add("PROTOCOL_VERSION", offload_protocol::VERSION)?;
+    module.add("FEATURES", offload_kernel::features().collect::<Vec<_>>())?;
     module.add("MAX_REQUEST_BYTES", offload_protocol::MAX_REQUEST_BYTES)?;
     module.add("MAX_REPLY_BYTES", offload_protocol::MAX_REPLY_BYTES)?;
     rows::register(module)?;
@@ -45,9 +48,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<arrow::Exported>()?;
     module.add_class::<footer::Footer>()?;
     module.add_class::<reduce::Reduction>()?;
-    module.add_function(wrap_pyfunction!(reduce::bloom_filter, module)?)?;
-    module.add_function(wrap_pyfunction!(reduce::takes_pattern, module)?)?;
-    module.add_class::<request::Filter>()?;
+    module.add_function(wrap_pyfunction!(expression::bloom_filter, module)?)?;
+    module.add_function(wrap_pyfunction!(expression::takes_pattern, module)?)?;
+    module.add_class::<expression::Expression>()?;
     module.add_class::<request::Projection>()?;
     module.add_class::<request::Positions>()?;
     module.add_class::<scan::RowGroupScan>()?;

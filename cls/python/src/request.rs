@@ -4,7 +4,6 @@ use offload_kernel::Error;
 use offload_protocol as protocol;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedBytes;
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::footer::Footer;
@@ -18,40 +17,20 @@ pub fn variant<T: TryFrom<u8> + std::fmt::Debug>(name: &str) -> PyResult<T> {
         .ok_or_else(|| PyValueError::new_err(name.to_owned()))
 }
 
-#[pyclass(frozen)]
-pub struct Filter(pub protocol::Filter);
-
-#[pymethods]
-impl Filter {
-    #[new]
-    #[pyo3(signature = (kind, *, negated = false, columns = Vec::new(), values = None, terms = Vec::new()))]
-    fn new(
-        kind: &str,
-        negated: bool,
-        columns: Vec<u32>,
-        values: Option<PyBackedBytes>,
-        terms: Vec<PyRef<Self>>,
-    ) -> PyResult<Self> {
-        let values = values.map_or_else(Vec::new, |values| values.to_vec());
-        let terms = terms.iter().map(|term| term.0.clone()).collect();
-        Ok(Self(protocol::Filter { kind: variant(kind)?, negated, columns, values, terms }))
-    }
-}
-
 #[derive(FromPyObject)]
-struct Source {
+struct Origin {
     kind: String,
     stored_name: String,
     leaves: Vec<u32>,
     constant: u32,
-    children: Vec<Source>,
+    children: Vec<Origin>,
 }
 
-impl Source {
-    fn convert(self) -> PyResult<protocol::Source> {
+impl Origin {
+    fn convert(self) -> PyResult<protocol::Origin> {
         let Self { kind, stored_name, leaves, constant, children } = self;
         let children = children.into_iter().map(Self::convert).collect::<PyResult<_>>()?;
-        Ok(protocol::Source { kind: variant(&kind)?, stored_name, leaves, constant, children })
+        Ok(protocol::Origin { kind: variant(&kind)?, stored_name, leaves, constant, children })
     }
 }
 
@@ -67,16 +46,16 @@ impl Projection {
     #[new]
     fn new(
         footer: &Footer,
-        columns: Vec<(Option<usize>, Source, u32)>,
+        columns: Vec<(Option<usize>, Origin, u32)>,
         schema: &[u8],
         output_count: u32,
     ) -> PyResult<Self> {
         let mut roots: Vec<usize> = columns.iter().filter_map(|column| column.0).collect();
         roots.sort_unstable();
         roots.dedup();
-        let convert = |(root, source, depth): (Option<usize>, Source, u32)| {
+        let convert = |(root, origin, depth): (Option<usize>, Origin, u32)| {
             let root = root.map_or(0, |root| roots.partition_point(|&other| other < root)) as u32;
-            Ok(protocol::Column { root, source: Box::new(source.convert()?), depth })
+            Ok(protocol::Column { root, origin: Box::new(origin.convert()?), depth })
         };
         let wire = protocol::Projection {
             file_schema: guarded(|| footer.parsed.encode_schema(&roots))?,

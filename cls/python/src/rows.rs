@@ -15,7 +15,7 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyBytes;
 
 use crate::arrow::{Exported, import_batch};
-use crate::request::Filter;
+use crate::expression::Expression;
 use crate::{NativeError, guarded};
 
 create_exception!(_native, RowTooLargeError, NativeError);
@@ -81,7 +81,7 @@ impl RowLayout {
         Ok(keys.iter().flat_map(|key| hash_key(key).to_ne_bytes()).collect())
     }
 
-    fn selection(&self, flushed: u64, tested: Vec<Vec<u32>>, filter: &Filter) -> Vec<u8> {
+    fn selection(&self, flushed: u64, tested: Vec<Vec<u32>>, filter: &Expression) -> Vec<u8> {
         select::encode_request(&wire::Selection {
             version: VERSION,
             flushed,

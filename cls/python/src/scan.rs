@@ -3,15 +3,16 @@
 use std::sync::Mutex;
 
 use offload_kernel::Scan;
-use offload_protocol::{self as protocol, Chunk, Compression, Request};
+use offload_protocol::{self as protocol, Chunk, Request};
 use pyo3::prelude::*;
 use roaring::RoaringBitmap;
 
 use crate::arrow::Exported;
+use crate::expression::Expression;
 use crate::footer::Footer;
 use crate::input::with_input;
 use crate::reduce::Reduction;
-use crate::request::{Filter, Projection, variant};
+use crate::request::{Projection, variant};
 use crate::{NativeError, guarded};
 
 #[pyclass(frozen)]
@@ -34,26 +35,19 @@ impl RowGroupScan {
         footer: &Footer,
         row_group: usize,
         projection: &Projection,
-        conjuncts: Vec<PyRef<Filter>>,
+        conjuncts: Vec<PyRef<Expression>>,
         deleted: &[u8],
         reduction: Option<&Reduction>,
     ) -> PyResult<Self> {
         let conjuncts = conjuncts.iter().map(|filter| filter.0.clone()).collect();
         guarded(|| {
             let mut request = Request {
-                version: protocol::VERSION,
                 projection: Box::new(projection.wire.clone()),
-                conjuncts: Vec::new(),
-                chunks: Vec::new(),
-                first_row: 0,
                 end_row: footer.parsed.metadata.row_group(row_group).num_rows().try_into()?,
                 deleted: deleted.to_vec(),
-                limit: None,
-                max_reply_bytes: 0,
-                compression: Compression::Plain,
-                aggregation: reduction.and_then(|reduction| reduction.aggregation.clone()),
-                top: reduction.and_then(|reduction| reduction.top.clone()),
+                ..Request::default()
             };
+            reduction.inspect(|reduction| reduction.apply(&mut request));
             let output = footer.parsed.chunks(row_group, &projection.roots, &request)?;
             request.conjuncts = conjuncts;
             request.chunks = footer.parsed.chunks(row_group, &projection.roots, &request)?;
@@ -147,6 +141,7 @@ pub struct Reply {
     cpu_micros: u64,
     unpacked_bytes: u32,
     payload_offset: usize,
+    features: Vec<String>,
 }
 
 #[pymethods]
@@ -155,8 +150,15 @@ impl Reply {
     fn new(bytes: &[u8]) -> PyResult<Self> {
         let (reply, payload_offset) = protocol::Reply::decode(bytes)
             .ok_or_else(|| NativeError::new_err("the reply is malformed"))?;
-        let protocol::Reply { version, status, message, next_row, cpu_micros, unpacked_bytes } =
-            reply;
+        let protocol::Reply {
+            version,
+            status,
+            message,
+            next_row,
+            cpu_micros,
+            unpacked_bytes,
+            features,
+        } = reply;
         Ok(Self {
             version,
             status: format!("{status:?}"),
@@ -165,6 +167,7 @@ impl Reply {
             cpu_micros,
             unpacked_bytes,
             payload_offset,
+            features: features.unwrap_or_default(),
         })
     }
 }

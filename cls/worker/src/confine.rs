@@ -2,9 +2,11 @@
 
 use std::io;
 
-use offload_protocol::channel::DEADLINE_SECONDS;
 use rustix::process::{Resource, Rlimit, setpriority_process, setrlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+/// It includes the time that the OSD takes to read, which the class's own deadline does not.
+const DEADLINE_SECONDS: u32 = 9;
 
 /// Enough to compute, and to talk over the descriptor that is already open.
 const ALLOWED_CALLS: &[i64] = &[
@@ -78,13 +80,13 @@ fn forbid_system_calls() -> Result<(), seccompiler::Error> {
     seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
 }
 
-/// Ends the process unless it is dropped in time. The class has the same deadline, but an OSD that
+/// Ends the process unless it is dropped in time. The class has a shorter deadline, but an OSD that
 /// has died cannot enforce it.
 pub struct Deadline;
 
 impl Deadline {
     pub fn start() -> Self {
-        set_alarm(DEADLINE_SECONDS + 1);
+        set_alarm(DEADLINE_SECONDS);
         Self
     }
 }

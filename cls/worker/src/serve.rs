@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use offload_kernel::{Error, Input, Result, Scan, ipc};
+use offload_kernel::{Error, Input, Result, Scan, features, ipc};
 use offload_pending::select;
-use offload_protocol::{MAX_REPLY_BYTES, Reply, Request, Status, VERSION};
+use offload_protocol::{MAX_REPLY_BYTES, Reply, Request, Status};
 use rustix::time::{ClockId, clock_gettime};
 
 /// The call holds a placement group's lock, so after this it hands back a cursor.
-const TIME_SLICE: Duration = Duration::from_millis(250);
+const TIME_SLICE: Duration = Duration::from_millis(200);
 const MAX_ROWS: u64 = 4 << 20;
 const MAX_MESSAGE_CHARS: usize = 500;
 const HEADER_ROOM: usize = 4096;
@@ -22,26 +22,30 @@ pub fn answer(request: &[u8], input: &mut dyn Input) -> (Reply, Vec<u8>) {
             Error::ShortInput => Status::ShortObject,
             Error::TooLarge(_) => Status::TooLarge,
             Error::Overflow => Status::Overflow,
-            Error::Invalid(_) => Status::Failed,
+            Error::Input(_) | Error::Invalid(_) => Status::Failed,
         };
-        let message: String = error.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
-        (Reply::new(status, message), Vec::new())
+        (Reply::new(status, error.to_string()), Vec::new())
     });
-    (Reply { cpu_micros: cpu_micros() - cpu_before, ..reply }, payload)
+    let message = reply.message.chars().take(MAX_MESSAGE_CHARS).collect();
+    (Reply { message, cpu_micros: cpu_micros() - cpu_before, ..reply }, payload)
 }
 
 fn scan(request: &[u8], input: &mut dyn Input) -> Result<(Reply, Vec<u8>)> {
     if select::is_request(request) {
         return Ok((Reply::new(Status::Done, ""), select::run(request, input)?));
     }
-    let started = Instant::now();
-    if Request::version_of(request)? != VERSION {
-        return Ok((Reply::new(Status::WrongVersion, ""), Vec::new()));
+    let deadline = Instant::now() + TIME_SLICE;
+    let Some(mut lacking) = Request::needs_of(request)? else {
+        return Ok(announcement(Status::WrongVersion, ""));
+    };
+    lacking.retain(|&need| !features().any(|feature| feature == need));
+    if !lacking.is_empty() {
+        return Ok(announcement(Status::Unsupported, &lacking.join(", ")));
     }
     let mut request = Request::decode(request)?;
     let asked_end = request.end_row;
     request.end_row = asked_end.min(request.first_row.saturating_add(MAX_ROWS));
-    let mut scan = Scan::start(&request, input)?;
+    let mut scan = Scan::start_within(&request, input, Some(deadline))?;
     let (payload, unpacked_bytes) = match scan.next_batch()? {
         None => (Vec::new(), 0),
         Some(only) if scan.next_row().is_none() && ipc::is_worth_packing(&only) => {
@@ -51,7 +55,7 @@ fn scan(request: &[u8], input: &mut dyn Input) -> Result<(Reply, Vec<u8>)> {
             let mut writer = ipc::writer(scan.schema(), request.compression)?;
             writer.write(&first)?;
             while writer.get_ref().len() < request.max_reply_bytes as usize
-                && started.elapsed() < TIME_SLICE
+                && Instant::now() < deadline
             {
                 let Some(batch) = scan.next_batch()? else { break };
                 writer.write(&batch)?;
@@ -66,6 +70,12 @@ fn scan(request: &[u8], input: &mut dyn Input) -> Result<(Reply, Vec<u8>)> {
     let status = if next_row < asked_end { Status::More } else { Status::Done };
     let unpacked_bytes = unpacked_bytes as u32;
     Ok((Reply { next_row, unpacked_bytes, ..Reply::new(status, "") }, payload))
+}
+
+/// A refusal that says what this worker can do.
+fn announcement(status: Status, message: &str) -> (Reply, Vec<u8>) {
+    let features = Some(features().map(String::from).collect());
+    (Reply { features, ..Reply::new(status, message) }, Vec::new())
 }
 
 fn cpu_micros() -> u64 {

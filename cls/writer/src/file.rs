@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_schema::SchemaRef;
+use offload_kernel::alignment::{Alignment, checksum};
 use offload_kernel::footer::chunk_range;
-use offload_kernel::seal::{Seal, checksum};
 use offload_kernel::{Error, Result};
 use parquet::arrow::arrow_writer::{
     ArrowColumnChunk, ArrowColumnWriter, ArrowLeafColumn, ArrowRowGroupWriterFactory,
@@ -110,8 +110,8 @@ impl FileWriter {
     }
 
     pub fn finish(mut self, object_size: u64) -> Result<Vec<u8>> {
-        let seal = Seal { object_size, checksums: self.checksums };
-        let entry = seal.to_entry(self.writer.flushed_row_groups());
+        let alignment = Alignment { object_size, checksums: self.checksums };
+        let entry = alignment.to_entry(self.writer.flushed_row_groups());
         self.writer.append_key_value_metadata(entry);
         Ok(self.writer.into_inner()?)
     }

@@ -22,15 +22,16 @@ from lakehouse_offload.engines.duckdb.expressions import (
 )
 from lakehouse_offload.engines.duckdb.plan import Access
 from lakehouse_offload.engines.duckdb.syntax import PRIVATE_PREFIX, Reference
+from lakehouse_offload.model import expression as kernel
 from lakehouse_offload.model.columns import Column
-from lakehouse_offload.scan.reduce.aggregation import Aggregation, Function, Measure, Step, StepKind
+from lakehouse_offload.model.values import storage_type
+from lakehouse_offload.scan.reduce.aggregation import Aggregation, Function, Measure
 
-_OPERATORS: dict[str, StepKind] = {"+": "Add", "-": "Subtract", "*": "Multiply", "/": "Divide"}
+_OPERATORS = ("+", "-", "*", "/")
 _SYNONYMS = {"mean": "avg", "count_star": "count"}
 _DOUBLE = SqlType("DOUBLE")
-# Up to here, DuckDB turns a decimal into a double by one division.
-_EXACT_IN_DOUBLE = 2**53
-_MAX_STEPS = 256
+# DuckDB's plans share expressions, which written out in full could be of any size.
+_MAX_PARTS = 1024
 _SUM = pa.decimal128(38, 0)
 
 
@@ -56,10 +57,10 @@ class Grouping:
         self.partials: list[Partial] = []
         self.merges: dict[int, str] = {}
         """The SQL that takes the place of each marked call."""
-        self._steps: dict[Step, int] = {}
-        self._known_steps: dict[Expression, int] = {}
+        self._keys: list[kernel.Expression] = []
         self._measures: dict[Measure, int] = {}
-        self._summed_steps: set[int] = set()
+        self._summed: set[kernel.Expression] = set()
+        self._part_count = 0
 
     @staticmethod
     def of(reference: Reference, access: Access, columns: Sequence[Column]) -> "Grouping | None":
@@ -76,18 +77,18 @@ class Grouping:
         grouping = Grouping(columns, column_names(keys))
         try:
             for key in grouping.keys:
-                grouping._column(field_at((key.name,), key.type))
+                grouping._keys.append(grouping._translated(field_at((key.name,), key.type)))
             # Sums go first, since how an average is finished depends on them.
             for call in sorted(calls, key=lambda call: call["qname"]["path"][-1] != "sum"):
                 grouping._add_call(call, reference, access.outputs)
         except _UnpushableError:
             return None
         if not (grouping.keys or calls):
-            grouping._measure("Rows", 0, pa.int64())
+            grouping._measure("Rows", None, pa.int64())
         return grouping
 
     def reduction(self) -> Aggregation:
-        return Aggregation(self.columns, len(self.keys), list(self._steps), list(self._measures))
+        return Aggregation(self.columns, self._keys, list(self._measures))
 
     def _add_call(self, node: Node, reference: Reference, inputs: Sequence[Expression]) -> None:
         match node["filter"] and read(node["filter"], inputs):
@@ -110,41 +111,49 @@ class Grouping:
         kind = argument.type
         if name in ("min", "max"):
             function: Function = "Min" if name == "min" else "Max"
-            best = self._measure(function, self._operand(argument), _arrow_type(argument))
+            if kind.name == "HUGEINT":
+                raise _UnpushableError
+            value = self._translated(argument)
+            stored = argument.arrow_type if isinstance(argument, Field) else value.type
+            best = self._measure(function, value, stored)
             return f"{name}({best})", kind
         if kind != _DOUBLE and not kind.range:
             raise _UnpushableError
-        step = self._step(argument)
+        value = self._translated(argument)
         if name == "sum":
-            self._summed_steps.add(step)
-            return self._sum(step, kind)
+            self._summed.add(value)
+            return self._sum(value, kind)
         # DuckDB rounds an average in one of two ways, and these are the cases of each.
         count = self._count(argument)
-        if kind == _DOUBLE or not self.keys or step in self._summed_steps:
-            return f"{self._sum(step, kind)[0]}::DOUBLE / {count}::DOUBLE", _DOUBLE
-        total = self._sum(step, SqlType("HUGEINT"))[0]
+        if kind == _DOUBLE or not self.keys or value in self._summed:
+            return f"{self._sum(value, kind)[0]}::DOUBLE / {count}::DOUBLE", _DOUBLE
+        total = self._sum(value, SqlType("HUGEINT"))[0]
         state = f"{{'count': {count}::UBIGINT, 'value': {total}}}"
         average = f"finalize(to_aggregate_state({state}, 'avg', ['{kind}']))"
         return f"CASE WHEN {count} > 0 THEN {average} END", _DOUBLE
 
-    def _sum(self, step: int, kind: SqlType) -> tuple[str, SqlType]:
+    def _sum(self, value: kernel.Expression, kind: SqlType) -> tuple[str, SqlType]:
         if kind == _DOUBLE:
-            return f"sum({self._measure('Sum', step, pa.float64())})", kind
+            return f"sum({self._measure('Sum', value, pa.float64())})", kind
         if kind.name == "DECIMAL":
-            scaled = self._measure("Sum", step, _SUM, seen_as=pa.decimal128(38, kind.scale))
+            scaled = self._measure("Sum", value, _SUM, seen_as=pa.decimal128(38, kind.scale))
             return f"sum({scaled})", SqlType("DECIMAL", 38, kind.scale)
-        return f"sum({self._measure('Sum', step, _SUM)}::HUGEINT)", SqlType("HUGEINT")
+        return f"sum({self._measure('Sum', value, _SUM)}::HUGEINT)", SqlType("HUGEINT")
 
     def _count(self, argument: Expression | None) -> str:
         if argument is None or (isinstance(argument, Constant) and argument.value is not None):
-            return f"sum({self._measure('Rows', 0, pa.int64())})"
-        return f"sum({self._measure('Count', self._operand(argument), pa.int64())})"
+            return f"sum({self._measure('Rows', None, pa.int64())})"
+        return f"sum({self._measure('Count', self._translated(argument), pa.int64())})"
 
     def _measure(
-        self, function: Function, step: int, kind: pa.DataType, seen_as: pa.DataType | None = None
+        self,
+        function: Function,
+        value: kernel.Expression | None,
+        kind: pa.DataType,
+        seen_as: pa.DataType | None = None,
     ) -> str:
         """Return the name under which the merging SQL finds a measure."""
-        number = self._measures.setdefault(Measure(function, step, kind), len(self._measures))
+        number = self._measures.setdefault(Measure(function, value, kind), len(self._measures))
         kind = kind if seen_as is None else seen_as
         for partial in self.partials:
             if (partial.measure, partial.field.type) == (number, kind):
@@ -153,79 +162,32 @@ class Grouping:
         self.partials.append(Partial(pa.field(name, kind), number))
         return name
 
-    def _operand(self, expression: Expression) -> int:
-        """Return a step for what is only counted or compared, so that it may be of any type."""
-        if isinstance(expression, Field):
-            return self._add(Step("Column", "Stored", self._column(expression)))
-        return self._step(expression)
-
-    def _step(self, expression: Expression) -> int:
-        if expression not in self._known_steps:
-            self._known_steps[expression] = self._new_step(expression)
-        return self._known_steps[expression]
-
-    def _new_step(self, expression: Expression) -> int:
-        kind = expression.type
+    def _translated(self, expression: Expression) -> kernel.Expression:
+        """Where the result overflows, DuckDB runs the whole aggregate itself."""
+        self._part_count += 1
+        if self._part_count > _MAX_PARTS:
+            raise _UnpushableError
+        if isinstance(expression, Field) and is_reducible(expression):
+            if (column := self._table_columns[expression.path[0]]) not in self.columns:
+                self.columns.append(column)
+            return kernel.ColumnRef(storage_type(column.type), expression.path)
+        kind = _number_type(expression.type)
         match expression:
-            case Field():
-                return self._typed("Column", kind, self._column(expression))
-            case Constant(int() | float() as value):
-                return self._constant(value, kind)
-            case Call("OPERATOR_CAST", (inner,)) if not expression.options.get("try_cast"):
-                return self._cast(self._step(inner), inner.type, kind)
-            case Call("-", (inner,)) if inner.type == kind and kind.name[0] != "U":
-                return self._typed("Multiply", kind, self._step(inner), self._constant(-1, kind))
+            case Constant(int() | float() as value) if (
+                isinstance(value, float) or abs(value) < 10**38
+            ):
+                return kernel.LiteralValue(kind, value)
+            case Call("OPERATOR_CAST", (inner,)) if _is_exact_cast(expression):
+                return kernel.cast(self._translated(inner), kind)
+            case Call("-", (inner,)) if inner.type == expression.type and inner.type.name[0] != "U":
+                return kernel.arithmetic(
+                    "*", self._translated(inner), kernel.LiteralValue(kind, -1), kind
+                )
             case Call(name, (left, right)) if name in _OPERATORS and _is_aligned(expression):
-                return self._typed(_OPERATORS[name], kind, self._step(left), self._step(right))
+                return kernel.arithmetic(
+                    name, self._translated(left), self._translated(right), kind
+                )
         raise _UnpushableError
-
-    def _cast(self, step: int, source: SqlType, target: SqlType) -> int:
-        if target == _DOUBLE and source.range:
-            # Other values overflow here, and DuckDB then runs the whole aggregate itself.
-            limit = 2**63 - 1 if source.name in INTEGERS else _EXACT_IN_DOUBLE
-            step = self._add(Step("Convert", "Integer", step, step, -limit, limit))
-            step = self._typed("Convert", target, step, step)
-            divisor = 10**source.scale
-            return (
-                self._typed("Divide", target, step, self._constant(divisor, target))
-                if source.scale
-                else step
-            )
-        if source.range and target.range and target.scale > source.scale:
-            factor = self._constant(10 ** (target.scale - source.scale), target)
-            return self._typed("Multiply", target, step, factor)
-        is_exact = source.range and target.range and target.scale == source.scale
-        if is_exact or (source.name, target) == ("FLOAT", _DOUBLE):
-            return self._typed("Convert", target, step, step)
-        raise _UnpushableError
-
-    def _constant(self, value: float, kind: SqlType) -> int:
-        if kind.range:
-            return self._add(Step("Constant", "Integer", lowest=int(value), highest=int(value)))
-        # Steps are told apart by equality, which cannot see the sign of a zero.
-        if kind.name not in FLOATS or str(value) == "-0.0":
-            raise _UnpushableError
-        return self._add(Step("Constant", "Double", real=float(value)))
-
-    def _typed(self, operation: StepKind, kind: SqlType, left: int, right: int = 0) -> int:
-        if kind.range:
-            return self._add(Step(operation, "Integer", left, right, *kind.range))
-        if kind.name not in FLOATS:
-            raise _UnpushableError
-        return self._add(Step(operation, "Double" if kind == _DOUBLE else "Float", left, right))
-
-    def _add(self, step: Step) -> int:
-        if len(self._steps) >= _MAX_STEPS:
-            raise _UnpushableError
-        return self._steps.setdefault(step, len(self._steps))
-
-    def _column(self, field: Field) -> int:
-        if not is_reducible(field):
-            raise _UnpushableError
-        column = self._table_columns[field.path[0]]
-        if column not in self.columns:
-            self.columns.append(column)
-        return self.columns.index(column)
 
 
 def is_reducible(expression: Expression) -> bool:
@@ -250,12 +212,20 @@ def _is_aligned(call: Call) -> bool:
     return kind.scale == left.scale == right.scale
 
 
-def _arrow_type(expression: Expression) -> pa.DataType:
-    kind = expression.type
-    if isinstance(expression, Field):
-        return expression.arrow_type
+def _is_exact_cast(call: Call) -> bool:
+    source, target = call.arguments[0].type, call.type
+    if call.options.get("try_cast"):
+        return False
+    if target == _DOUBLE:
+        return bool(source.range) or source.name == "FLOAT"
+    return bool(source.range and target.range) and target.scale >= source.scale
+
+
+def _number_type(kind: SqlType) -> pa.DataType:
     if kind.name == "DECIMAL":
         return pa.decimal128(kind.width, kind.scale)
+    if kind.name == "HUGEINT":
+        return _SUM
     if kind.name not in INTEGERS | FLOATS:
         raise _UnpushableError
     return (INTEGERS | FLOATS)[kind.name]

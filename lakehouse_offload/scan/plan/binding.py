@@ -49,7 +49,7 @@ class Binding:
         types = self.types
 
         @lru_cache(maxsize=64)
-        def compiled(predicate: Predicate) -> _native.Filter:
+        def compiled(predicate: Predicate) -> _native.Expression:
             return kernel_filter(predicate, positions, types)
 
         self.filter = compiled

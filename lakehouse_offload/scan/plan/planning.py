@@ -21,7 +21,7 @@ from lakehouse_offload.scan.reduce.reduction import Reduction
 # Testing a string costs about this many times what testing a number does.
 _BYTES_COST = 4
 
-_Compiled = tuple[Sequence[Predicate], list[_native.Filter]]
+_Compiled = tuple[Sequence[Predicate], list[_native.Expression]]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from lakehouse_offload.scan.plan.footer import ParquetFile
 
 
 class Origin(NamedTuple):
-    """Where one field's values come from: `Source` in scan.fbs."""
+    """Where one field's values come from: `Origin` in scan.fbs."""
 
     kind: str
     stored_name: str = ""

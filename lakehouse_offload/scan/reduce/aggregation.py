@@ -8,12 +8,13 @@ import pyarrow as pa
 
 from lakehouse_offload import _native
 from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.expression import ColumnRef, Expression
 from lakehouse_offload.model.predicate import TRUE, Predicate, Value
 from lakehouse_offload.model.statistics import Bounds, BoundsLookup
 from lakehouse_offload.model.values import to_array
+from lakehouse_offload.scan.plan.filters import kernel_expressions
 from lakehouse_offload.scan.reduce.reduction import Part
 
-StepKind = Literal["Column", "Constant", "Convert", "Add", "Subtract", "Multiply", "Divide"]
 Function = Literal["Rows", "Count", "Sum", "Min", "Max"]
 
 # Until replies say otherwise, a row group is taken to hold this many groups.
@@ -22,59 +23,44 @@ _GATHERED_ROWS = 1 << 14
 
 
 @dataclass(frozen=True)
-class Step:
-    """One operation on each row; see scan.fbs."""
-
-    kind: StepKind
-    domain: Literal["Integer", "Float", "Double", "Stored"]
-    left: int = 0
-    right: int = 0
-    lowest: int = 0
-    highest: int = 0
-    real: float = 0.0
-
-
-@dataclass(frozen=True)
 class Measure:
     function: Function
-    step: int
+    argument: Expression | None
+    """None for `Rows`."""
     type: pa.DataType
-    """Of the result. A sum of integers or decimals is a 38-digit decimal, and never wraps."""
+    """Of the result. A sum of integers or decimals is an unscaled 38-digit decimal."""
 
 
+@dataclass
 class Aggregation:
-    """A `Reduction` whose keys are the first of `columns`. Its rows are keys, then measures."""
+    """A `Reduction` of expressions over `columns`. Its rows are keys, then measures."""
 
-    cutoff: Predicate = TRUE
-    tightens = False
+    columns: Sequence[Column]
+    keys: Sequence[Expression]
+    measures: Sequence[Measure]
 
-    def __init__(
-        self,
-        columns: Sequence[Column],
-        key_count: int,
-        steps: Sequence[Step],
-        measures: Sequence[Measure],
-    ) -> None:
-        self._columns, self._keys = columns, columns[:key_count]
-        self._steps, self._measures = steps, measures
+    def __post_init__(self) -> None:
+        self.cutoff: Predicate = TRUE
+        self.tightens = False
+        keys, measures = self.keys, self.measures
         # Every reply repeats the schema, so its fields go unnamed.
-        types = [key.type for key in self._keys] + [measure.type for measure in measures]
+        types = [key.type for key in keys] + [measure.type for measure in measures]
         self.schema = pa.schema([("", kind) for kind in types])
+        read = [*keys, *(measure.argument for measure in measures if measure.argument)]
+        compiled = dict(zip(read, kernel_expressions(read, self.columns), strict=True))
         self.kernel = _native.Reduction.aggregate(
-            key_count,
-            steps,
-            [(measure.function, measure.step) for measure in measures],
+            [compiled[key] for key in keys],
+            [(one.function, compiled[one.argument] if one.argument else None) for one in measures],
             self.schema.serialize().to_pybytes(),
         )
-        self._may_answer = all(
-            measure.function == "Rows" or steps[measure.step].domain == "Stored"
-            for measure in measures
-        )
-        self.paths: Sequence[Path] = [(c.name,) for c in columns] if self._may_answer else []
+        paths = [one.path for one in read if isinstance(one, ColumnRef) and len(one.path) == 1]
+        has_sum = any(measure.function == "Sum" for measure in measures)
+        self._may_answer = len(paths) == len(read) and not has_sum
+        self.paths: Sequence[Path] = list(dict.fromkeys(paths)) if self._may_answer else []
         self._answers: list[list[Value | None]] = []
 
     def likely_rows(self, matching_rows: float) -> float:
-        return min(matching_rows, _LIKELY_GROUPS if self._keys else 1)
+        return min(matching_rows, _LIKELY_GROUPS if self.keys else 1)
 
     def ordered(
         self, parts: Sequence[Part], bounds_of: Callable[[Part], BoundsLookup]
@@ -85,8 +71,8 @@ class Aggregation:
         if not self._may_answer:
             return False
         try:
-            keys = [_only_value(key, bounds_of((key.name,)), row_count) for key in self._keys]
-            values = [self._measured(one, bounds_of, row_count) for one in self._measures]
+            keys = [_only_value(key, _bounds(key, bounds_of), row_count) for key in self.keys]
+            values = [self._measured(one, bounds_of, row_count) for one in self.measures]
         except _UnknownError:
             return False
         self._answers.append(keys + values)
@@ -108,10 +94,9 @@ class Aggregation:
             yield pa.concat_batches(gathered)
 
     def _measured(self, measure: Measure, bounds_of: BoundsLookup, row_count: int) -> Value | None:
-        if measure.function == "Rows":
+        if not (column := measure.argument):
             return row_count
-        column = self._columns[self._steps[measure.step].left]
-        bounds = bounds_of((column.name,))
+        bounds = _bounds(column, bounds_of)
         nulls = _null_count(bounds, row_count)
         if measure.function == "Count" and nulls is not None:
             return row_count - nulls
@@ -127,13 +112,18 @@ class _UnknownError(Exception):
     """Statistics do not settle a value."""
 
 
+def _bounds(column: Expression, bounds_of: BoundsLookup) -> Bounds:
+    assert isinstance(column, ColumnRef)
+    return bounds_of(column.path)
+
+
 def _null_count(bounds: Bounds, row_count: int) -> int | None:
     if not bounds.may_be_null:
         return 0
     return bounds.null_count if bounds.may_be_ordinary or bounds.may_be_nan else row_count
 
 
-def _only_value(column: Column, bounds: Bounds, row_count: int) -> Value | None:
+def _only_value(column: Expression, bounds: Bounds, row_count: int) -> Value | None:
     if _null_count(bounds, row_count) == row_count:
         return None
     is_constant = bounds.lower is not None and bounds.lower == bounds.upper

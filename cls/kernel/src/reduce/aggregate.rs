@@ -6,72 +6,66 @@ use std::sync::Arc;
 use arrow_array::RecordBatch;
 use arrow_ipc::convert::try_schema_from_ipc_buffer;
 use arrow_schema::SchemaRef;
-use offload_protocol::{Aggregation, Function};
+use offload_protocol::{AggregateFunction, Aggregation};
 
-use super::arithmetic::evaluate;
 use super::groups::Groups;
-use super::lanes::mistyped;
 use super::measures::{Accumulator, Rows};
 use crate::Result;
-use crate::columns::Batches;
+use crate::batches::Batches;
+use crate::expression::Program;
+use crate::lanes::mistyped;
 
-/// A partial result ends once it passes any of these. They bound its memory, and its time.
+/// A partial result ends once it passes any of these. They bound its memory.
 const MAX_STATES: usize = 256 << 10;
 const MAX_STRING_BYTES: usize = 8 << 20;
-const MAX_OPERATIONS: usize = 16 << 20;
 
 pub struct Aggregator {
-    plan: Aggregation,
+    /// Gives the keys, then the arguments of the measures that have one.
+    pub program: Program,
     pub schema: SchemaRef,
+    key_count: usize,
+    functions: Vec<AggregateFunction>,
 }
 
 impl Aggregator {
     pub fn new(plan: &Aggregation) -> Result<Self> {
         let schema = Arc::new(try_schema_from_ipc_buffer(&plan.schema)?);
-        if schema.fields.len() != plan.key_count as usize + plan.measures.len() {
+        if schema.fields.len() != plan.keys.len() + plan.measures.len() {
             return Err(mistyped());
         }
-        Ok(Self { plan: plan.clone(), schema })
-    }
-
-    /// The columns that may come as dictionary arrays: keys that nothing is computed from.
-    pub fn coded_columns(&self) -> Vec<u32> {
-        let is_operand = |column| {
-            let mut steps = self.plan.steps.iter();
-            steps.any(|step| step.kind == offload_protocol::StepKind::Column && step.left == column)
-        };
-        (0..self.plan.key_count).filter(|&column| !is_operand(column)).collect()
+        Ok(Self {
+            program: Program::compile(plan.expressions())?,
+            schema,
+            key_count: plan.keys.len(),
+            functions: plan.measures.iter().map(|measure| measure.function).collect(),
+        })
     }
 
     /// Aggregate the next rows of `batches`: all of them, unless a limit is met first.
     pub fn next_partial(&self, batches: &mut Batches) -> Result<Option<RecordBatch>> {
-        let Aggregation { key_count, steps, measures, .. } = &self.plan;
         let width = self.schema.fields.len();
-        let mut groups = Groups::new(*key_count as usize);
+        let mut groups = Groups::new(self.key_count);
         let mut sizes: Vec<i64> = Vec::new();
         let mut accumulators: Vec<_> =
-            measures.iter().map(|one| Accumulator::new(one.function)).collect();
-        let mut operations = 0;
+            self.functions.iter().copied().map(Accumulator::new).collect();
         while let Some((columns, row_count)) = batches.next_batch()? {
-            let assigned = groups.assign(&columns, row_count)?;
+            let values = self.program.values(&|at| columns[at as usize].clone(), row_count)?;
+            let (keys, arguments) = values.split_at(self.key_count);
+            let assigned = groups.assign(keys, row_count)?;
             let rows = Rows { groups: &assigned, group_count: groups.count };
             sizes.resize(groups.count, 0);
             match &mut sizes[..] {
                 [only] => *only += row_count as i64,
                 sizes => assigned.iter().for_each(|&group| sizes[group as usize] += 1),
             }
-            let operands = evaluate(steps, &columns, row_count)?;
-            for (measure, accumulator) in measures.iter().zip(&mut accumulators) {
-                if measure.function != Function::Rows {
-                    accumulator
-                        .add(operands.get(measure.step as usize).ok_or_else(mistyped)?, rows)?;
-                }
+            let fed = accumulators.iter_mut().filter(|one| one.function != AggregateFunction::Rows);
+            for (accumulator, argument) in fed.zip(arguments) {
+                accumulator.add(argument, rows)?;
             }
-            operations += row_count * (width + steps.len());
             let string_bytes: usize = accumulators.iter().map(|one| one.string_bytes).sum();
             if groups.count * width > MAX_STATES
                 || groups.key_bytes + string_bytes > MAX_STRING_BYTES
-                || operations > MAX_OPERATIONS
+                || batches.is_late()
             {
                 break;
             }

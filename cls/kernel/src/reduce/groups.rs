@@ -8,9 +8,9 @@ use arrow_array::types::UInt32Type;
 use arrow_array::{Array, ArrayRef, UInt32Array};
 use arrow_select::{concat::concat, take::take};
 
-use super::lanes::{Lanes, each_bytes};
 use crate::Result;
 use crate::conform::without_codes;
+use crate::lanes::{Lanes, each_bytes};
 
 /// The code of a null. Those of values count from 1.
 const NULL: u32 = 0;
@@ -32,7 +32,7 @@ impl Groups {
         Self { coders, keys: vec![Vec::new(); key_count], count, key_bytes: 0 }
     }
 
-    /// The group of each row. `columns` begins with the keys.
+    /// The group of each row. `columns` are the keys.
     pub fn assign(&mut self, columns: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
         let mut groups = vec![0; rows];
         for ((values, pairs), column) in self.coders.iter_mut().zip(columns) {

@@ -2,21 +2,18 @@
 
 use std::sync::Arc;
 
-use arrow_array::{
-    ArrayRef, BooleanArray, Decimal128Array, Float64Array, Int64Array, LargeBinaryArray, make_array,
-};
+use arrow_array::{Array, ArrayRef, Float64Array, Int64Array, LargeBinaryArray};
 use arrow_buffer::NullBuffer;
 use arrow_schema::{DECIMAL128_MAX_PRECISION, DataType};
-use offload_protocol::Function;
+use offload_protocol::AggregateFunction as Function;
 
-use super::arithmetic::Operand;
-use super::lanes::{Lanes, each_bytes, mistyped, rank};
-use crate::conform::promote;
+use crate::conform::{promote, without_codes};
+use crate::lanes::{Lanes, each_bytes, integers_as, mistyped, rank};
 use crate::{Error, Result};
 
-/// Only the vector that suits the operand is used.
+/// Only the vector that suits the argument is used.
 pub struct Accumulator {
-    function: Function,
+    pub function: Function,
     nulls: Vec<i64>,
     integers: Vec<i128>,
     reals: Vec<f64>,
@@ -37,15 +34,19 @@ impl Accumulator {
         Self { function, nulls, integers, reals, strings, string_bytes: 0 }
     }
 
-    pub fn add(&mut self, operand: &Operand, rows: Rows) -> Result<()> {
+    pub fn add(&mut self, argument: &ArrayRef, rows: Rows) -> Result<()> {
+        let nulls = &argument.logical_nulls().filter(|nulls| nulls.null_count() > 0);
         self.nulls.resize(rows.group_count, 0);
-        if let Some(nulls) = &operand.nulls {
+        if let Some(nulls) = nulls {
             (!nulls.inner())
                 .set_indices()
                 .for_each(|row| self.nulls[rows.groups[row] as usize] += 1);
         }
-        let (nulls, integers, reals) = (&operand.nulls, &mut self.integers, &mut self.reals);
-        match (self.function, &operand.lanes) {
+        if self.function == Function::Count {
+            return Ok(());
+        }
+        let (integers, reals) = (&mut self.integers, &mut self.reals);
+        match (self.function, &Lanes::of(&without_codes(argument.clone())?)) {
             (Function::Rows | Function::Count, _) => {}
             // It would take 2^64 rows to overflow.
             (Function::Sum, Lanes::Narrow(values)) => {
@@ -155,19 +156,4 @@ impl Rows<'_> {
             }),
         }
     }
-}
-
-/// An array of any type that is stored as integers, which these fit.
-fn integers_as(values: Vec<i128>, valid: Option<NullBuffer>, kind: &DataType) -> Result<ArrayRef> {
-    if *kind == DataType::Boolean {
-        return Ok(Arc::new(BooleanArray::new(
-            values.iter().map(|&value| value == 1).collect(),
-            valid,
-        )));
-    }
-    let width = kind.primitive_width().filter(|&width| width <= 16).ok_or_else(mistyped)?;
-    let bytes = values.iter().flat_map(|value| value.to_le_bytes().into_iter().take(width));
-    let bytes = arrow_buffer::Buffer::from_slice_ref(bytes.collect::<Vec<u8>>());
-    let data = arrow_array::Array::into_data(Decimal128Array::new(values.into(), valid));
-    Ok(make_array(data.into_builder().data_type(kind.clone()).buffers(vec![bytes]).build()?))
 }

@@ -1,13 +1,13 @@
 //! Reductions, which make a row group's answer smaller than its matching rows.
 
 mod aggregate;
-mod arithmetic;
+mod compute;
 mod groups;
-pub(crate) mod lanes;
 mod measures;
 mod top;
 
 pub use aggregate::Aggregator;
+pub use compute::Computer;
 pub use top::first_rows;
 
 /// Small enough for the processor's cache.

@@ -1,21 +1,21 @@
 //! Top-N. It reads only the sort keys, so that other columns are decoded for the winners alone.
 
 use std::collections::BinaryHeap;
-use std::sync::Arc;
 
-use arrow_array::{Array, ArrayRef, Int64Array};
+use arrow_array::{Array, ArrayRef};
 use arrow_buffer::{BooleanBuffer, BooleanBufferBuilder};
 use arrow_row::{RowConverter, SortField};
 use arrow_schema::SortOptions;
-use offload_protocol::{SortKey, Top};
+use offload_protocol::{SortColumn, Top};
 
-use super::lanes::{Lanes, rank};
 use crate::Result;
-use crate::columns::Batches;
+use crate::batches::Batches;
+use crate::lanes::sortable;
 
 const MAX_KEY_BYTES: usize = 64 << 20;
 
 /// Which rows of `batches`, whose columns are the sort keys, sort first. Earlier rows win ties.
+/// The answer is shorter than `batches` if time ran out.
 pub fn first_rows(top: &Top, mut batches: Batches) -> Result<BooleanBuffer> {
     let mut best: BinaryHeap<(Box<[u8]>, usize)> = BinaryHeap::new();
     let (mut seen, mut key_bytes) = (0, 0);
@@ -38,6 +38,9 @@ pub fn first_rows(top: &Top, mut batches: Batches) -> Result<BooleanBuffer> {
             // More rows than were asked for are still a right answer.
             return Ok(BooleanBuffer::new_set(seen + batches.remaining));
         }
+        if batches.is_late() {
+            break;
+        }
     }
     let mut winners = BooleanBufferBuilder::new(seen);
     winners.append_n(seen, false);
@@ -45,18 +48,7 @@ pub fn first_rows(top: &Top, mut batches: Batches) -> Result<BooleanBuffer> {
     Ok(winners.finish())
 }
 
-fn sort_field(key: &SortKey, column: &ArrayRef) -> SortField {
+fn sort_field(key: &SortColumn, column: &ArrayRef) -> SortField {
     let options = SortOptions { descending: key.descending, nulls_first: key.nulls_first };
     SortField::new_with_options(column.data_type().clone(), options)
-}
-
-/// Arrow's own order of floats tells the zeros apart, and puts some NaNs first.
-fn sortable(column: ArrayRef) -> ArrayRef {
-    match column.data_type().is_floating().then(|| Lanes::of(&column)) {
-        Some(Lanes::Real(values)) => {
-            let ranks = values.iter().copied().map(rank).collect();
-            Arc::new(Int64Array::new(ranks, column.nulls().cloned()))
-        }
-        _ => column,
-    }
 }

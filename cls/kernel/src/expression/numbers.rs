@@ -4,18 +4,19 @@ use std::hash::Hash;
 
 use ahash::AHashSet;
 use arrow_array::{Array, ArrayRef};
-use arrow_buffer::{ArrowNativeType, BooleanBuffer, Buffer, ScalarBuffer, i256};
+use arrow_buffer::{ArrowNativeType, BooleanBuffer, Buffer, i256};
 use arrow_schema::DataType;
-use offload_protocol::FilterKind;
+use offload_protocol::ExpressionKind;
 
-use super::{ValueTest, unfit};
+use super::test::{ValueTest, unfit};
 use crate::Result;
 use crate::conform::promote;
+use crate::lanes::natives;
 
 /// Up to this many values, comparing with each beats hashing.
 const SHORT_LIST: usize = 8;
 
-pub fn compile(kind: FilterKind, literals: &ArrayRef) -> Result<ValueTest> {
+pub fn compile(kind: ExpressionKind, literals: &ArrayRef) -> Result<ValueTest> {
     match (literals.data_type(), literals.data_type().primitive_width()) {
         (DataType::Float64, _) => floats(kind, literals),
         (DataType::Boolean, _) => integers::<i8>(kind, &promote(literals, &DataType::Int8)?),
@@ -34,23 +35,23 @@ pub fn compile(kind: FilterKind, literals: &ArrayRef) -> Result<ValueTest> {
 }
 
 fn integers<T: ArrowNativeType + Eq + Hash>(
-    kind: FilterKind,
+    kind: ExpressionKind,
     literals: &ArrayRef,
 ) -> Result<ValueTest> {
-    if kind == FilterKind::In && literals.len() > SHORT_LIST {
+    if kind == ExpressionKind::In && literals.len() > SHORT_LIST {
         let set: AHashSet<T> = natives(literals).iter().copied().collect();
         return Ok(each(literals, move |value: T| set.contains(&value)));
     }
     ordered::<T>(kind, literals)
 }
 
-fn floats(kind: FilterKind, literals: &ArrayRef) -> Result<ValueTest> {
+fn floats(kind: ExpressionKind, literals: &ArrayRef) -> Result<ValueTest> {
     // Adding zero turns -0.0 into 0.0, which IEEE 754 holds equal.
     let key = |value: f64| (value + 0.0).to_bits();
     match kind {
-        FilterKind::IsNan => Ok(each(literals, f64::is_nan)),
-        FilterKind::HasSignBit => Ok(each(literals, f64::is_sign_negative)),
-        FilterKind::In if literals.len() > SHORT_LIST => {
+        ExpressionKind::IsNan => Ok(each(literals, f64::is_nan)),
+        ExpressionKind::HasSignBit => Ok(each(literals, f64::is_sign_negative)),
+        ExpressionKind::In if literals.len() > SHORT_LIST => {
             let set: AHashSet<u64> = natives(literals).iter().copied().map(key).collect();
             Ok(each(literals, move |value| set.contains(&key(value))))
         }
@@ -58,22 +59,27 @@ fn floats(kind: FilterKind, literals: &ArrayRef) -> Result<ValueTest> {
     }
 }
 
-fn ordered<T: ArrowNativeType>(kind: FilterKind, literals: &ArrayRef) -> Result<ValueTest> {
+fn ordered<T: ArrowNativeType>(kind: ExpressionKind, literals: &ArrayRef) -> Result<ValueTest> {
     let list = natives::<T>(literals);
     Ok(match (kind, &list[..]) {
-        (FilterKind::Less, &[limit]) => each(literals, move |value: T| value < limit),
-        (FilterKind::LessOrEqual, &[limit]) => each(literals, move |value: T| value <= limit),
-        (FilterKind::Greater, &[limit]) => each(literals, move |value: T| value > limit),
-        (FilterKind::GreaterOrEqual, &[limit]) => each(literals, move |value: T| value >= limit),
-        (FilterKind::In, &[only]) => each(literals, move |value: T| value == only),
-        (FilterKind::In, _) => each(literals, move |value: T| {
+        (ExpressionKind::Less, &[limit]) => each(literals, move |value: T| value < limit),
+        (ExpressionKind::LessOrEqual, &[limit]) => each(literals, move |value: T| value <= limit),
+        (ExpressionKind::Greater, &[limit]) => each(literals, move |value: T| value > limit),
+        (ExpressionKind::GreaterOrEqual, &[limit]) => {
+            each(literals, move |value: T| value >= limit)
+        }
+        (ExpressionKind::In, &[only]) => each(literals, move |value: T| value == only),
+        (ExpressionKind::In, _) => each(literals, move |value: T| {
             list.iter().fold(false, |any, &one| any | (one == value))
         }),
         _ => return Err(unfit(kind, literals.data_type())),
     })
 }
 
-fn each<T: ArrowNativeType>(literals: &ArrayRef, test: impl Fn(T) -> bool + 'static) -> ValueTest {
+fn each<T: ArrowNativeType>(
+    literals: &ArrayRef,
+    test: impl Fn(T) -> bool + Send + 'static,
+) -> ValueTest {
     let kind = literals.data_type().clone();
     Box::new(move |array| {
         let values = natives::<T>(&promote(array, &kind)?);
@@ -85,9 +91,4 @@ fn each<T: ArrowNativeType>(literals: &ArrayRef, test: impl Fn(T) -> bool + 'sta
         let words: Vec<u64> = whole.iter().map(|values| word(values)).chain([word(rest)]).collect();
         Ok(BooleanBuffer::new(Buffer::from_vec(words), 0, values.len()))
     })
-}
-
-fn natives<T: ArrowNativeType>(array: &ArrayRef) -> ScalarBuffer<T> {
-    let data = array.to_data();
-    ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
 }

@@ -1,8 +1,10 @@
 //! Columns as plain numbers: whatever is stored as an integer becomes 64 or 128 bits wide.
 
+use std::sync::Arc;
+
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayAccessor, ArrayRef};
-use arrow_buffer::{ArrowNativeType, ScalarBuffer};
+use arrow_array::{Array, ArrayAccessor, ArrayRef, BooleanArray, Int64Array, make_array};
+use arrow_buffer::{ArrowNativeType, Buffer, NullBuffer, ScalarBuffer};
 use arrow_schema::DataType;
 
 use crate::{Error, Result};
@@ -76,11 +78,45 @@ pub fn rank(value: f64) -> i64 {
     if value.is_nan() { i64::MAX } else { bits ^ ((bits >> 63) & i64::MAX) }
 }
 
+/// Floats as their ranks: Arrow's own order tells the zeros apart, and puts some NaNs first.
+pub fn sortable(column: ArrayRef) -> ArrayRef {
+    match column.data_type().is_floating().then(|| Lanes::of(&column)) {
+        Some(Lanes::Real(values)) => {
+            let ranks = values.iter().copied().map(rank).collect();
+            Arc::new(Int64Array::new(ranks, column.nulls().cloned()))
+        }
+        _ => column,
+    }
+}
+
+/// An array of any type that is stored as integers, which these fit.
+pub fn integers_as(
+    values: Vec<i128>,
+    valid: Option<NullBuffer>,
+    kind: &DataType,
+) -> Result<ArrayRef> {
+    let length = values.len();
+    let buffer: Buffer = match kind.primitive_width() {
+        None if *kind == DataType::Boolean => {
+            let bits = values.iter().map(|&value| value == 1).collect();
+            return Ok(Arc::new(BooleanArray::new(bits, valid)));
+        }
+        Some(1) => values.iter().map(|&value| value as i8).collect::<Vec<_>>().into(),
+        Some(2) => values.iter().map(|&value| value as i16).collect::<Vec<_>>().into(),
+        Some(4) => values.iter().map(|&value| value as i32).collect::<Vec<_>>().into(),
+        Some(8) => values.iter().map(|&value| value as i64).collect::<Vec<_>>().into(),
+        Some(16) => values.into(),
+        _ => return Err(mistyped()),
+    };
+    let data = arrow_array::new_empty_array(kind).to_data().into_builder();
+    Ok(make_array(data.len(length).buffers(vec![buffer]).nulls(valid).build()?))
+}
+
 pub fn mistyped() -> Error {
     Error::invalid("a column's type does not suit what the request does with it")
 }
 
-fn natives<T: ArrowNativeType>(array: &ArrayRef) -> ScalarBuffer<T> {
+pub fn natives<T: ArrowNativeType>(array: &ArrayRef) -> ScalarBuffer<T> {
     let data = array.to_data();
     ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
 }

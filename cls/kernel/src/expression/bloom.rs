@@ -5,8 +5,8 @@ use arrow_array::{Array, ArrayRef};
 use arrow_buffer::BooleanBuffer;
 use twox_hash::XxHash3_64;
 
-use super::ValueTest;
-use crate::reduce::lanes::{Lanes, each_bytes, mistyped};
+use super::test::ValueTest;
+use crate::lanes::{Lanes, each_bytes, mistyped};
 use crate::{Error, Result};
 
 /// Sixteen bits a key let about one in 200 other values through.

@@ -5,31 +5,31 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayAccessor, ArrayRef};
 use arrow_buffer::BooleanBuffer;
 use arrow_schema::DataType;
-use offload_protocol::FilterKind;
+use offload_protocol::ExpressionKind;
 
-use super::{ValueTest, unfit};
+use super::test::{ValueTest, unfit};
 use crate::Result;
 
-pub fn compile(kind: FilterKind, literals: &ArrayRef) -> Result<ValueTest> {
+pub fn compile(kind: ExpressionKind, literals: &ArrayRef) -> Result<ValueTest> {
     let mut list: Vec<Box<[u8]>> =
         literals.as_binary::<i64>().iter().flatten().map(Box::from).collect();
-    if kind == FilterKind::In && list.len() != 1 {
+    if kind == ExpressionKind::In && list.len() != 1 {
         let set: AHashSet<_> = list.into_iter().collect();
         return Ok(each(kind, move |value| set.contains(value)));
     }
     let only = list.pop().ok_or_else(|| unfit(kind, literals.data_type()))?;
     Ok(match kind {
-        FilterKind::In => each(kind, move |value| *value == *only),
-        FilterKind::Less => each(kind, move |value| *value < *only),
-        FilterKind::LessOrEqual => each(kind, move |value| *value <= *only),
-        FilterKind::Greater => each(kind, move |value| *value > *only),
-        FilterKind::GreaterOrEqual => each(kind, move |value| *value >= *only),
-        FilterKind::StartsWith => each(kind, move |value| value.starts_with(&only)),
+        ExpressionKind::In => each(kind, move |value| *value == *only),
+        ExpressionKind::Less => each(kind, move |value| *value < *only),
+        ExpressionKind::LessOrEqual => each(kind, move |value| *value <= *only),
+        ExpressionKind::Greater => each(kind, move |value| *value > *only),
+        ExpressionKind::GreaterOrEqual => each(kind, move |value| *value >= *only),
+        ExpressionKind::StartsWith => each(kind, move |value| value.starts_with(&only)),
         _ => return Err(unfit(kind, literals.data_type())),
     })
 }
 
-fn each(kind: FilterKind, test: impl Fn(&[u8]) -> bool + 'static) -> ValueTest {
+fn each(kind: ExpressionKind, test: impl Fn(&[u8]) -> bool + Send + 'static) -> ValueTest {
     Box::new(move |array| {
         Ok(match array.data_type() {
             DataType::Utf8 => over(array.as_string::<i32>(), &test),

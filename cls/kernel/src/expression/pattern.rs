@@ -4,9 +4,9 @@ use arrow_array::Array;
 use arrow_buffer::BooleanBufferBuilder;
 use regex::bytes::{Regex, RegexBuilder};
 
-use super::ValueTest;
+use super::test::ValueTest;
 use crate::Result;
-use crate::reduce::lanes::each_bytes;
+use crate::lanes::each_bytes;
 
 /// The time for each byte of text is at worst proportional to the compiled size.
 const MAX_COMPILED_BYTES: usize = 128 << 10;

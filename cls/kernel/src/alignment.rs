@@ -17,13 +17,13 @@ pub fn checksum(bytes: &[u8]) -> u64 {
     XxHash3_64::oneshot(bytes)
 }
 
-pub struct Seal {
+pub struct Alignment {
     pub object_size: u64,
     /// One for each leaf of each row group, in file order.
     pub checksums: Vec<u64>,
 }
 
-impl Seal {
+impl Alignment {
     pub fn to_entry(&self, row_groups: &[RowGroupMetaData]) -> KeyValue {
         let layout = layout_hash(row_groups);
         let mut value = format!("{FORMAT_VERSION}:{}:{layout:016x}:", self.object_size);

@@ -1,0 +1,132 @@
+//! A chunk's bytes as the page reader takes them. A large chunk is read a window at a time, so
+//! that memory follows the batch and not the row group.
+
+use std::io::{self, Read};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use bytes::{Buf, Bytes};
+use offload_protocol::Chunk;
+use parquet::errors::Result as ParquetResult;
+use parquet::file::reader::{ChunkReader, Length};
+
+use crate::hybrid::truncated;
+use crate::{Error, Input};
+
+/// The input of all the paged chunks of a scan.
+pub struct SharedInput {
+    input: Mutex<Box<dyn Input + Send>>,
+    /// arrow-rs passes on only the text of an error, so the error itself waits here.
+    failure: Mutex<Option<Error>>,
+}
+
+impl SharedInput {
+    pub fn new(input: Box<dyn Input + Send>) -> Arc<Self> {
+        Arc::new(Self { input: Mutex::new(input), failure: Mutex::new(None) })
+    }
+
+    /// The input's own failure, if that is what led to `error`.
+    pub fn cause_of(input: &Option<Arc<Self>>, error: Error) -> Error {
+        input.as_ref().and_then(|input| lock(&input.failure).take()).unwrap_or(error)
+    }
+
+    fn read(&self, start: u64, length: u64) -> ParquetResult<Bytes> {
+        let failure = match lock(&self.input).read(start..start + length) {
+            Ok(bytes) if bytes.len() as u64 == length => return Ok(bytes),
+            Ok(_) => Error::ShortInput,
+            Err(error) => error,
+        };
+        *lock(&self.failure) = Some(failure);
+        Err(truncated())
+    }
+}
+
+#[derive(Clone)]
+pub enum ChunkBytes {
+    Whole(Bytes),
+    Paged(Arc<PagedChunk>),
+}
+
+pub struct PagedChunk {
+    input: Arc<SharedInput>,
+    chunk: Chunk,
+    window_bytes: u64,
+    /// The last read, and where in the chunk it starts.
+    window: Mutex<(u64, Bytes)>,
+}
+
+impl ChunkBytes {
+    pub fn paged(input: &Arc<SharedInput>, chunk: &Chunk, window_bytes: u64) -> Self {
+        let (input, window) = (input.clone(), Mutex::default());
+        Self::Paged(Arc::new(PagedChunk { input, chunk: *chunk, window_bytes, window }))
+    }
+
+    /// The bytes at hand from `start` on. If there are none, at least `wanted` are read.
+    fn at_hand(&self, start: u64, wanted: usize) -> ParquetResult<Bytes> {
+        if start >= self.len() {
+            return Err(truncated());
+        }
+        let paged = match self {
+            Self::Whole(bytes) => return Ok(bytes.slice(start as usize..)),
+            Self::Paged(paged) => paged,
+        };
+        let mut window = lock(&paged.window);
+        if !(window.0..window.0 + window.1.len() as u64).contains(&start) {
+            let length = paged.window_bytes.max(wanted as u64).min(self.len() - start);
+            window.1 = Bytes::new();
+            *window = (start, paged.input.read(paged.chunk.offset + start, length)?);
+        }
+        Ok(window.1.slice((start - window.0) as usize..))
+    }
+}
+
+impl Length for ChunkBytes {
+    fn len(&self) -> u64 {
+        match self {
+            Self::Whole(bytes) => bytes.len() as u64,
+            Self::Paged(paged) => paged.chunk.length,
+        }
+    }
+}
+
+impl ChunkReader for ChunkBytes {
+    type T = HeaderReader;
+
+    fn get_read(&self, start: u64) -> ParquetResult<HeaderReader> {
+        Ok(HeaderReader { chunk: self.clone(), next: start, unread: Bytes::new() })
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> ParquetResult<Bytes> {
+        if length == 0 {
+            return Ok(Bytes::new());
+        }
+        let head = self.at_hand(start, length)?;
+        if length <= head.len() {
+            return Ok(head.slice(..length));
+        }
+        let missing = length - head.len();
+        let tail = self.at_hand(start + head.len() as u64, missing)?;
+        Ok([&head[..], tail.get(..missing).ok_or_else(truncated)?].concat().into())
+    }
+}
+
+/// Reads a page's header, whose length is not known beforehand.
+pub struct HeaderReader {
+    chunk: ChunkBytes,
+    /// Where in the chunk `unread` ends.
+    next: u64,
+    unread: Bytes,
+}
+
+impl Read for HeaderReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.unread.is_empty() {
+            self.unread = self.chunk.at_hand(self.next, 0)?;
+            self.next += self.unread.len() as u64;
+        }
+        (&mut self.unread).reader().read(buffer)
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
