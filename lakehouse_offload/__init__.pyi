@@ -24,6 +24,9 @@ from .maintenance.status import status as status
 from .rows.lifecycle import disable_rows as disable_rows
 from .rows.lifecycle import enable_rows as enable_rows
 from .rows.lifecycle import open_rows as open_rows
+from .rows.lifecycle import resolve_rows as resolve_rows
+from .rows.set_aside import discard_rows as discard_rows
+from .rows.set_aside import export_rows as export_rows
 from .rows.table import MissingRowError as MissingRowError
 from .rows.table import Rows as Rows
 from .scan.profiling import Profile as Profile

@@ -8,7 +8,6 @@ from functools import partial
 import click
 from pyiceberg.io.pyarrow import PyArrowFileIO
 
-from lakehouse_offload.cli.dropped import MissingTable, missing_table
 from lakehouse_offload.cli.each_table import for_each_table
 from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import (
@@ -17,19 +16,21 @@ from lakehouse_offload.cli.output import (
     print_line,
     print_table,
 )
-from lakehouse_offload.cli.tables import caller_properties
+from lakehouse_offload.cli.tables import caller_properties, catalog_for, table_exists
 from lakehouse_offload.formats.delta.store import TableStore
 from lakehouse_offload.formats.iceberg.read.files import open_location
+from lakehouse_offload.formats.tables import find_catalog
 from lakehouse_offload.maintenance.gc import (
     DEFAULT_GRACE,
     GcReport,
     Leftover,
     Opener,
-    dropped_rows,
+    kept_rows,
     stale_copies,
 )
 from lakehouse_offload.maintenance.gc import gc as collect
-from lakehouse_offload.rows.upkeep import orphans_in
+from lakehouse_offload.rows.set_aside import unclaimed_in
+from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.s3_access import delta_options
 
 _UNITS = ("seconds", "minutes", "hours", "days", "weeks")
@@ -59,8 +60,8 @@ def _duration(_: click.Context, __: click.Parameter, text: str) -> timedelta:
 @connection_options
 @click.pass_context
 def gc(context: click.Context, name: str, delete: bool, grace: timedelta) -> None:
-    """List files that restripes never committed, copies that no snapshot needs, and the row
-    objects of dropped tables.
+    """List files that restripes never committed, copies that no snapshot needs, and row
+    objects that no table has. Those hold unflushed rows, so only `rows discard` removes them.
 
     Data files that a restripe replaced are not leftovers: expire snapshots, or vacuum, for those.
     """
@@ -68,49 +69,63 @@ def gc(context: click.Context, name: str, delete: bool, grace: timedelta) -> Non
     shown: set[Leftover] = set()
 
     def show(report: GcReport) -> None:
-        # Every table of a catalog finds the same dropped ones.
+        # Every table of a catalog finds the same row objects.
         found = [leftover for leftover in report.leftovers if leftover not in shown]
         shown.update(found)
-        size = format_bytes(sum(leftover.size_bytes for leftover in found))
-        outcome = f"{counted(len(found), 'leftover')} ({size})"
-        if not found:
-            outcome = "no leftovers"
-        else:
+        if found:
             rows = [(item.kind, format_bytes(item.size_bytes), item.location) for item in found]
             print_table(["Kind", "Size", "Location"], rows, right_aligned=[1])
-            outcome = f"removed {outcome}" if delete else f"{outcome}; --delete removes them"
+        outcomes = []
+        if removable := [leftover for leftover in found if not leftover.is_kept]:
+            outcome = _summary(removable)
+            outcomes.append(f"removed {outcome}" if delete else f"{outcome}; --delete removes them")
+        if kept := [leftover for leftover in found if leftover.is_kept]:
+            outcomes.append(
+                f"kept {_summary(kept)} of unflushed rows; `rows export TABLE` shows them, and "
+                "`rows discard TABLE` removes them"
+            )
+        outcomes = outcomes or ["no leftovers"]
         if report.runs_spared:
-            outcome += f"; spared {counted(report.runs_spared, 'running or recent restripe')}"
-        print_line(f"{report.table}: {outcome}")
+            outcomes.append(f"spared {counted(report.runs_spared, 'running or recent restripe')}")
+        print_line(f"{report.table}: {'; '.join(outcomes)}")
 
     name = name.strip()
-    if missing := missing_table(TableStore(name, {}).root if name.startswith("file:/") else name):
-        cutoff = time.time() - grace.total_seconds()
-        orphans = orphans_in(missing.catalog, missing.settings, cutoff)
-        named = (o for o in orphans if missing.covers(o.table_name))
-        leftovers = dropped_rows(named, delete) + _dropped_copies(name, missing, cutoff, delete)
+    if Settings().updated(caller_properties()).pool and not table_exists(name):
+        catalog, cutoff = catalog_for(name), time.time() - grace.total_seconds()
+        own_name, listing, settings = find_catalog(name, catalog, caller_properties())
+        named = (
+            rows
+            for rows in unclaimed_in(listing, settings)
+            if rows.table_name == own_name or (catalog and rows.table_name.startswith(f"{name}."))
+        )
+        leftovers = kept_rows(named, cutoff)
+        leftovers += _dropped_copies(name, own_name, settings, cutoff, delete)
         if leftovers:
-            show(GcReport(missing.name, delete, leftovers))
-            if not missing.is_namespace:
+            show(GcReport(own_name, delete, leftovers))
+            if not (catalog and catalog.namespace_exists(name)):
                 return
     context.exit(for_each_table(name, lambda t: show(collect(t, delete=delete, grace=grace))))
 
 
+def _summary(leftovers: list[Leftover]) -> str:
+    size = format_bytes(sum(leftover.size_bytes for leftover in leftovers))
+    return f"{counted(len(leftovers), 'leftover')} ({size})"
+
+
 def _dropped_copies(
-    name: str, missing: MissingTable, cutoff: float, delete: bool
+    name: str, root: str, settings: Settings, cutoff: float, delete: bool
 ) -> list[Leftover]:
     """Copies are filed under a table's location, which outlasts the table and its files."""
     open_file: Opener
-    if missing.name.startswith("s3://"):
-        open_file = TableStore(missing.name, delta_options(caller_properties())).open
-    elif missing.name.startswith("/") and (name.startswith("file:") or "://" not in name):
+    if root.startswith("s3://"):
+        open_file = TableStore(root, delta_options(caller_properties())).open
+    elif root.startswith("/"):
         open_file = partial(open_location, PyArrowFileIO())
     else:
         return []
     # Delta resolves a location; Iceberg keeps it as it was spelt.
-    roots = dict.fromkeys([missing.name, name.rstrip("/")])
     return [
         leftover
-        for root in roots
-        for leftover in stale_copies(root, open_file, missing.settings, cutoff, delete)
+        for spelling in dict.fromkeys([root, name.rstrip("/")])
+        for leftover in stale_copies(spelling, open_file, settings, cutoff, delete)
     ]

@@ -1,21 +1,31 @@
 """`lakehouse-offload rows`: read and change single rows in place."""
 
+import os
 from typing import Any
 
 import click
+import pyarrow.parquet as pq
 
 from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import counted, print_line
 from lakehouse_offload.cli.results import format_option, print_rows
 from lakehouse_offload.cli.row_text import parse_assignments
-from lakehouse_offload.cli.tables import open_table
+from lakehouse_offload.cli.tables import caller_properties, catalog_for, open_table, table_exists
 from lakehouse_offload.errors import InvalidInputError
-from lakehouse_offload.rows.lifecycle import DEFAULT_OBJECTS, disable_rows, enable_rows, open_rows
+from lakehouse_offload.rows.lifecycle import (
+    DEFAULT_OBJECTS,
+    disable_rows,
+    enable_rows,
+    open_rows,
+    resolve_rows,
+)
+from lakehouse_offload.rows.set_aside import discard_rows, export_rows
 from lakehouse_offload.rows.table import MissingRowError, Rows
 from lakehouse_offload.rowstore.flush import FlushReport
 
 _table = click.argument("table")
 _key = click.argument("key", metavar="COLUMN=VALUE...", nargs=-1, required=True)
+_id = click.option("--id", help="Which rows, if `status` or `gc` lists several sets.")
 
 
 @click.group()
@@ -110,6 +120,64 @@ def disable(table: str, discard: bool) -> None:
     """Flush a table, and remove its row objects."""
     report = disable_rows(open_table(table), discard=discard)
     print_line(f"{table}: {'' if discard else _flushed(report) + '; '}rows are disabled")
+
+
+@rows.command()
+@_table
+@_id
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=click.Path(dir_okay=False),
+    help="Write a new Parquet file instead of printing.",
+)
+@format_option
+@connection_options
+def export(table: str, id: str | None, output: str | None, style: str | None) -> None:
+    """Print the rows that were set aside when a table was replaced, restored or dropped.
+
+    The last column, _deleted, is true for a delete.
+    """
+    found = export_rows(id=id, **_named(table))
+    if output is None:
+        print_rows(found.schema, found.to_batches(), style)
+        return
+    try:
+        with open(os.path.expanduser(output), "xb") as file:
+            pq.write_table(found, file)
+    except OSError as error:
+        raise InvalidInputError(f"cannot write {output}: {error.strerror or error}") from error
+    print_line(f"{table}: wrote {counted(found.num_rows, 'row')} to {output}")
+
+
+@rows.command()
+@_table
+@_id
+@connection_options
+def discard(table: str, id: str | None) -> None:
+    """Remove for good the rows that `rows export` prints."""
+    count = discard_rows(id=id, **_named(table)).rows
+    print_line(f"{table}: discarded {'its rows' if count is None else counted(count, 'row')}")
+
+
+@rows.command()
+@_table
+@click.option("--keep/--set-aside", default=None, help="What to do with the pending rows.")
+@connection_options
+def resolve(table: str, keep: bool | None) -> None:
+    """Say whether pending rows belong to a table that was moved, or has lost its history."""
+    if keep is None:
+        raise click.UsageError("give --keep or --set-aside")
+    resolve_rows(open_table(table), keep=keep)
+    print_line(f"{table}: the pending rows were {'kept' if keep else 'set aside'}")
+
+
+def _named(name: str) -> dict[str, Any]:
+    """Return the arguments that name a table, which may be gone."""
+    if table_exists(name):
+        return {"table": open_table(name)}
+    return {"table": name, "catalog": catalog_for(name), "properties": caller_properties()}
 
 
 def _split(opened: Rows, values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

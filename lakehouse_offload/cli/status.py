@@ -12,7 +12,7 @@ from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import counted, format_bytes, print_line, print_table
 from lakehouse_offload.maintenance.status import TableStatus
 from lakehouse_offload.maintenance.status import status as status_of
-from lakehouse_offload.rows.upkeep import RowsStatus
+from lakehouse_offload.rows.status import RowsStatus
 
 
 @click.command()
@@ -51,6 +51,11 @@ def _print(table: TableStatus, is_first: bool) -> None:
     print_line(f"{table.table}: {counted(table.files, 'file')}, {format_bytes(table.size_bytes)}")
     if table.rows:
         print_line(_pending(table.rows))
+    for aside in table.set_aside:
+        count = "Rows" if aside.rows is None else counted(aside.rows, "row")
+        print_line(
+            f"{count} set aside as {aside.id}: {aside.reason}; see `rows export` and `rows discard`"
+        )
     if not table.files:
         return
     # Rounded down, so that 100% means all of it.

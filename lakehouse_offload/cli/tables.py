@@ -77,6 +77,22 @@ def table_openers(name: str) -> Iterator[Callable[[], Any]]:
         ) from error
 
 
+def table_exists(name: str) -> bool:
+    """Tell whether an argument names an Iceberg or a Delta table."""
+    if not is_location(name := name.strip()):
+        return "." in name and open_catalog().table_exists(name)
+    options = delta_options(caller_properties()) if is_s3(name) else None
+    location = os.path.expanduser(name)
+    if "://" not in location and not location.startswith("file:"):
+        return os.path.isdir(f"{location}/_delta_log")
+    with reading_log(location):
+        return deltalake.DeltaTable.is_deltatable(location, options)
+
+
+def catalog_for(name: str) -> OffloadedCatalog | None:
+    return None if is_location(name.strip()) else open_catalog()
+
+
 def open_catalog() -> OffloadedCatalog:
     given = given_connection()
     return load_catalog(given.catalog, **given.properties)

@@ -1,6 +1,7 @@
 """What the layers above do with a table, whatever its format."""
 
 import hashlib
+import threading
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -9,6 +10,9 @@ from lakehouse_offload.filters import sql
 from lakehouse_offload.filters.split import RowFilter
 from lakehouse_offload.model.source import Source
 from lakehouse_offload.rowstore.definition import Committed, Definition
+from lakehouse_offload.rowstore.flush import FlushReport, SetAsideError, flush
+from lakehouse_offload.rowstore.lineage import verified
+from lakehouse_offload.rowstore.objects import MissingObjectsError, RowObjects
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.table import TableWriter
 
@@ -64,16 +68,44 @@ class LiveTableOperations(TableOperations):
 
     has_commits = True
 
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name = name
+        self.settings = settings
+        self._loading = threading.Lock()
+
     @abstractmethod
     def position(self) -> object:
         """Return something that changes when the handle moves. It costs nothing."""
 
-    @abstractmethod
     def latest(self) -> Committed:
-        """Load the latest commit. The result is the same object for as long as the commit is.
+        """Load the latest commit. The result is the same object for as long as the commit is."""
+        with self._loading:
+            return self._latest()
 
-        It is not for several threads at once.
-        """
+    @abstractmethod
+    def _latest(self) -> Committed: ...
+
+    @abstractmethod
+    def definition(self) -> Definition | None:
+        """Return what the handle's own commit says of row objects, without loading another."""
+
+    def flush(self, definition: Definition) -> FlushReport:
+        objects = RowObjects(definition, self.settings, self.name)
+        return flush(objects, self.writer, self.latest)
+
+    def flush_first(self) -> None:
+        """Commit what is pending and move the handle there, so that a write comes after it."""
+        if (definition := self.definition()) is None:
+            return
+        try:
+            self.flush(definition)
+        except (MissingObjectsError, SetAsideError):
+            self.refresh()
+            if self.definition() != definition:
+                self.flush_first()
+            elif verified(self.latest(), self.latest).definition:
+                raise
+        self.refresh()
 
     @abstractmethod
     def record(self, definition: Definition | None) -> None:

@@ -1,16 +1,24 @@
 """The one place that tells which format a caller's table has."""
 
+import os
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import deltalake
 import pyarrow.dataset as ds
+from pyiceberg.catalog import Catalog
 from pyiceberg.table import Table
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
-from lakehouse_offload.formats.delta.operations import DeltaOperations
-from lakehouse_offload.formats.iceberg.operations import IcebergOperations
-from lakehouse_offload.formats.operations import LiveTableOperations, TableOperations
+from lakehouse_offload.formats.delta.operations import DeltaFolder, DeltaOperations
+from lakehouse_offload.formats.delta.store import TableStore
+from lakehouse_offload.formats.iceberg.config import catalog_settings
+from lakehouse_offload.formats.iceberg.operations import IcebergCatalog, IcebergOperations
+from lakehouse_offload.formats.operations import LiveTableOperations, TableCatalog, TableOperations
 from lakehouse_offload.model.source import Source
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.s3_access import delta_options, is_s3
 
 
 class _DatasetOperations(TableOperations):
@@ -48,3 +56,20 @@ def live_operations_of(table: Any) -> LiveTableOperations:
 def source_of(table: Any) -> Source:
     """Return what a read of a table, or of one of our datasets, sees now."""
     return operations_of(table).source()
+
+
+def find_catalog(
+    name: str, catalog: Catalog | None, properties: Mapping[str, str]
+) -> tuple[str, TableCatalog, Settings]:
+    """Return a table's own name, where it would be listed, and the caller's settings.
+
+    The table need not exist. Without an Iceberg `catalog`, `name` is a Delta table's location.
+    """
+    name = name.strip()
+    if catalog is not None:
+        return name, IcebergCatalog(catalog), catalog_settings(catalog).updated(properties)
+    root = TableStore(name, {}).root if re.match(r"\w+:/", name) else name
+    if "://" not in root:
+        root = os.path.realpath(os.path.expanduser(root))
+    options = delta_options(properties) if is_s3(root) else None
+    return root, DeltaFolder(root, options), Settings().updated(properties)

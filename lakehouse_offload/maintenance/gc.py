@@ -13,7 +13,8 @@ from lakehouse_offload.errors import InvalidInputError, UnreadableError
 from lakehouse_offload.formats.tables import live_operations_of, operations_of
 from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE
 from lakehouse_offload.placement.copies import Claim, CopyStore, copy_key
-from lakehouse_offload.rows.upkeep import Orphan, orphans_in
+from lakehouse_offload.rows.set_aside import described, set_aside_of, unclaimed_in
+from lakehouse_offload.rowstore.objects import RowObjects
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 from lakehouse_offload.writing.runs import RecordedRun, recorded_runs, step_of
@@ -28,6 +29,8 @@ class Leftover:
     """One of: file, upload, run record, copy, row objects."""
     location: str
     size_bytes: int
+    is_kept: bool = False
+    """True for row objects, which only `discard_rows` removes."""
 
 
 @dataclass
@@ -47,8 +50,9 @@ def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) ->
     """List the table's leftovers that are older than `grace`, and with `delete` remove them.
 
     Leftovers are the files and open uploads of restripes that stopped before committing them,
-    copies that no retained snapshot needs, and the row objects of tables that were dropped from
-    the same catalog or folder. A file that was ever committed is not one.
+    and copies that no retained snapshot needs. A file that was ever committed is not one. Row
+    objects that no table of the same catalog or folder has are listed too, but never removed:
+    their table may only have moved, or be hidden from the caller.
 
     A dataset or a table from a metadata file cannot tell what later commits need. Its leftovers
     are only the copies of files that have changed or are gone.
@@ -69,7 +73,8 @@ def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) ->
     root = earlier.source.root
     claims = _claims_before(copies, root, cutoff) if copies else []
     report = GcReport(earlier.source.name, delete, runs_spared=len(runs) - len(stopped))
-    report.leftovers += dropped_rows(orphans_in(operations.catalog(), settings, cutoff), delete)
+    rows = [*unclaimed_in(operations.catalog(), settings), *set_aside_of(operations)]
+    report.leftovers += kept_rows(rows, cutoff)
     if not stopped and not claims:
         return report
     # Loaded after those runs stopped and those copies began, it shows all that they can need.
@@ -93,14 +98,12 @@ def stale_copies(
     return _carried_out(list(_unneeded_copies(root, open_file, copies, claims, None)), delete)
 
 
-def dropped_rows(orphans: Iterable[Orphan], delete: bool) -> list[Leftover]:
-    leftovers = []
-    for orphan in orphans:
-        if delete:
-            orphan.remove()
-        where = f"{orphan.table_name} ({orphan.objects.definition.generation})"
-        leftovers.append(Leftover("row objects", where, orphan.size_bytes))
-    return leftovers
+def kept_rows(found: Iterable[RowObjects], cutoff: float) -> list[Leftover]:
+    by_id = {rows.id: rows for rows in map(described, found) if rows.written_at <= cutoff}
+    return [
+        Leftover("row objects", f"{rows.table} ({rows.id})", rows.size_bytes, is_kept=True)
+        for rows in by_id.values()
+    ]
 
 
 def _carried_out(removals: Sequence[Removal], delete: bool) -> list[Leftover]:

@@ -3,16 +3,18 @@
 import itertools
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from lakehouse_offload.errors import NotOffloadableError, UnreadableError
+from lakehouse_offload.errors import NotOffloadableError, OffloadError, UnreadableError
 from lakehouse_offload.formats.tables import live_operations_of, operations_of
 from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE, selected_tasks, small_file_bytes
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.placement.extent import RESTRIPE_REMEDY, advice_for, remedy_of
-from lakehouse_offload.rows.upkeep import RowsStatus, rows_status
+from lakehouse_offload.rows.set_aside import SetAsideRows, described, set_aside_of
+from lakehouse_offload.rows.status import RowsStatus, rows_status
 from lakehouse_offload.scan.plan.footer import open_parquet_file
 from lakehouse_offload.scan.plan.routing import route_of
 from lakehouse_offload.writing.table import TableWriter
@@ -55,6 +57,8 @@ class TableStatus:
     """The step that would help most, if any would."""
     rows: RowsStatus | None = None
     """The table's row objects and what is pending in them, if it has any."""
+    set_aside: list[SetAsideRows] = field(default_factory=list)
+    """Pending rows that a replace or a restore took out of the table. See `export_rows`."""
 
 
 def status(table: Any) -> TableStatus:
@@ -64,7 +68,12 @@ def status(table: Any) -> TableStatus:
     tasks = selected_tasks(writer)
     found = TableStatus(writer.source.name, files=len(tasks))
     if operations.has_commits:
-        found.rows = rows_status(live_operations_of(table))
+        live = live_operations_of(table)
+        found.rows = rows_status(live)
+        with suppress(OffloadError):  # `rows` and `obstacles` say what is wrong with Ceph.
+            found.set_aside = [
+                rows for rows in map(described, set_aside_of(live)) if rows.rows != 0
+            ]
     refused = writer.refusal() is not None
     obstacles: dict[tuple[str, str], Obstacle] = {}
     small: Counter[object] = Counter()

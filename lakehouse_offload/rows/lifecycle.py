@@ -1,8 +1,10 @@
 """`enable_rows`, `open_rows` and `disable_rows`."""
 
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lakehouse_offload._native import RowWrite
@@ -18,11 +20,19 @@ from lakehouse_offload.formats.tables import live_operations_of
 from lakehouse_offload.model.predicate import TRUE
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.rows.keys import chosen_key, require_unique
-from lakehouse_offload.rows.registry import Registration, Registry
+from lakehouse_offload.rows.registry import Registration, Registry, needing_ceph
 from lakehouse_offload.rows.table import Rows
-from lakehouse_offload.rowstore.definition import MAX_OBJECTS, Committed, Definition, KeyPart
+from lakehouse_offload.rowstore.definition import MAX_OBJECTS, Break, Committed, Definition, KeyPart
 from lakehouse_offload.rowstore.fields import key_kind, label_of
-from lakehouse_offload.rowstore.flush import FlushReport, flush, require_flushable
+from lakehouse_offload.rowstore.flush import FlushReport, require_flushable
+from lakehouse_offload.rowstore.lineage import (
+    UndecidedRowsError,
+    accept,
+    objects_of,
+    read_lineage,
+    set_aside,
+    verified,
+)
 from lakehouse_offload.rowstore.objects import RowObjects
 from lakehouse_offload.settings import Settings
 
@@ -40,14 +50,14 @@ def enable_rows(table: Any, key: str | Sequence[str], *, objects: int = DEFAULT_
     if not (isinstance(objects, int) and 1 <= objects <= MAX_OBJECTS):
         raise InvalidInputError(f"objects is {objects!r}; use a number from 1 to {MAX_OBJECTS}")
     operations = live_operations_of(table)
-    committed = operations.latest()
+    committed = _current(operations)
     columns = chosen_key(committed.source, key)
     parts = tuple(KeyPart(label_of(c), str(key_kind(c)), c.name) for c in columns)
     if committed.definition is None:
         registry = _registry_for_new(operations.settings)
         writer = operations.writer()
         tasks = [task for task in writer.source.plan(TRUE) if isinstance(task, FileTask)]
-        require_flushable(writer, tasks, "enable rows on")
+        require_flushable(writer, "enable rows on", tasks)
         _ = writer.store, writer.layout  # Each raises if a flush could not write files.
         require_unique(committed.source, columns)
         definition = Definition(
@@ -59,10 +69,8 @@ def enable_rows(table: Any, key: str | Sequence[str], *, objects: int = DEFAULT_
             objects=objects,
             key=parts,
         )
-        with _needing_ceph(), registry.locked():
-            if operations.latest().definition is None:
-                _create(operations, registry, definition)
-        committed = operations.latest()
+        _create(operations, definition)
+        committed = _current(operations)
     existing = committed.definition.key if committed.definition else ()
     if [part.label for part in existing] != [part.label for part in parts]:
         names = ", ".join(part.name for part in existing)
@@ -70,14 +78,14 @@ def enable_rows(table: Any, key: str | Sequence[str], *, objects: int = DEFAULT_
             f"{committed.source.name} already has row objects, keyed by {names}; disable them first"
         )
     operations.refresh()
-    return Rows(table, operations)
+    return Rows(table, operations, partial(_writable, operations))
 
 
 def open_rows(table: Any) -> Rows:
     """Return the rows of a table on which they were enabled."""
     operations = live_operations_of(table)
-    rows = Rows(table, operations)
-    _note_whereabouts(operations, operations.latest())
+    rows = Rows(table, operations, partial(_writable, operations))
+    _note_whereabouts(operations, operations.latest().definition)
     # A handle from before rows were enabled would not show them.
     if not operations.names_version:
         operations.refresh()
@@ -90,17 +98,22 @@ def disable_rows(table: Any, *, discard: bool = False) -> FlushReport:
     committed = operations.latest()
     report = FlushReport()
     if (definition := committed.definition) is None:
+        _current(operations)  # It raises for rows that a move left behind.
         return report
     objects = RowObjects(definition, operations.settings, committed.source.name)
     if not discard:
+        if _current(operations).ended_by:  # Rows that were set aside stay.
+            operations.record(None)
+            operations.refresh()
+            return report
         # A flush that cannot be committed should fail before writes are shut out.
-        report = flush(objects, operations.writer)
+        report = operations.flush(definition)
         objects.write_all(RowWrite.close())
-        report += flush(objects, operations.writer)
+        report += operations.flush(definition)
     if discard and not _is_reachable(objects):
         operations.record(None)
     else:
-        with _needing_ceph():
+        with needing_ceph():
             registry = Registry(operations.settings, definition.pool)
             with registry.locked():
                 if operations.latest().definition == definition:
@@ -111,13 +124,49 @@ def disable_rows(table: Any, *, discard: bool = False) -> FlushReport:
     return report
 
 
+def resolve_rows(table: Any, *, keep: bool) -> None:
+    """Say whether pending rows belong to a table that cannot tell: one that was moved to another
+    store, or has lost its history. With `keep` they do, and else they are set aside."""
+    operations = live_operations_of(table)
+    try:
+        committed = _current(operations)
+    except UndecidedRowsError:
+        committed = operations.latest()
+    else:
+        raise InvalidInputError(f"{committed.source.name} has no pending rows that are in doubt")
+    if keep:
+        accept(committed, read_lineage(objects_of(committed)))
+    if moved := committed.moved:
+        here = replace(moved, places=operations.places())
+        # Rows that are not kept stay open to writes: the original may only be out of sight.
+        operations.record(here if keep else None)
+        _note_whereabouts(operations, here)
+    elif not keep:
+        set_aside(objects_of(committed), Break.UNKNOWN)
+    operations.refresh()
+
+
+def _current(operations: LiveTableOperations, to_write: bool = False) -> Committed:
+    return verified(operations.latest(), operations.latest, to_write=to_write)
+
+
+def _writable(operations: LiveTableOperations) -> Committed:
+    """Return the latest commit. A table that was restored keeps its key, and gets new objects."""
+    committed = _current(operations, to_write=True)
+    if committed.ended_by not in (None, Break.REPLACED):
+        if ended := operations.latest().definition:
+            _create(operations, replace(ended, generation=uuid.uuid4().hex))
+        committed = _current(operations, to_write=True)
+    return committed
+
+
 def _registry_for_new(settings: Settings) -> Registry:
     if settings.pool is None:
         raise UnsupportedError(
             "row objects need Ceph: set offload.pool to a replicated pool, and offload.ceph.conf "
             "unless Ceph's configuration is in its usual place"
         )
-    with _needing_ceph():
+    with needing_ceph():
         registry = Registry(settings, settings.pool)
     if registry.connection.is_erasure_coded(settings.pool):
         raise InvalidInputError(
@@ -126,18 +175,22 @@ def _registry_for_new(settings: Settings) -> Registry:
     return registry
 
 
-def _create(operations: LiveTableOperations, registry: Registry, definition: Definition) -> None:
+def _create(operations: LiveTableOperations, definition: Definition) -> None:
     """In this order, whatever an interruption leaves behind is known to `gc`."""
-    name = operations.latest().source.name
-    registry.add(Registration(definition, name, operations.catalog().id))
-    RowObjects(definition, operations.settings, name).write_all(RowWrite.create())
-    operations.record(definition)
+    with needing_ceph():
+        registry = Registry(operations.settings, definition.pool)
+        with registry.locked():
+            if _current(operations).definition is None:
+                name = operations.name
+                registry.add(Registration(definition, name, operations.catalog().id))
+                RowObjects(definition, operations.settings, name).write_all(RowWrite.create())
+                operations.record(definition)
 
 
-def _note_whereabouts(operations: LiveTableOperations, committed: Committed) -> None:
-    """Keep `gc` from taking a table that has moved for one that was dropped."""
-    if definition := committed.definition:
-        entry = Registration(definition, committed.source.name, operations.catalog().id)
+def _note_whereabouts(operations: LiveTableOperations, definition: Definition | None) -> None:
+    """Keep `gc` from listing a table that has moved as one that was dropped."""
+    if definition:
+        entry = Registration(definition, operations.name, operations.catalog().id)
         with suppress(NotOffloadableError):  # A user who may only read still gets the rows.
             registry = Registry(operations.settings, definition.pool)
             if registry.entries(definition.generation) != [entry]:
@@ -150,11 +203,3 @@ def _is_reachable(objects: RowObjects) -> bool:
     except UnreadableError:
         return False
     return True
-
-
-@contextmanager
-def _needing_ceph() -> Iterator[None]:
-    try:
-        yield
-    except NotOffloadableError as error:
-        raise UnreadableError(f"row objects need Ceph, but {error}") from error

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from lakehouse_offload.ceph.connection import CephError, connect
 from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.ceph.omap import change_omap, read_omap
-from lakehouse_offload.errors import ConflictError
+from lakehouse_offload.errors import ConflictError, NotOffloadableError, UnreadableError
 from lakehouse_offload.rowstore.definition import FORMAT_VERSION, Definition
 from lakehouse_offload.rowstore.objects import NAMESPACE
 from lakehouse_offload.settings import Settings
@@ -82,3 +82,11 @@ class Registry:
                 raise
             return False
         return True
+
+
+@contextmanager
+def needing_ceph() -> Iterator[None]:
+    try:
+        yield
+    except NotOffloadableError as error:
+        raise UnreadableError(f"row objects need Ceph, but {error}") from error

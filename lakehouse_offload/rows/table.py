@@ -19,7 +19,7 @@ from lakehouse_offload.model.values import to_values
 from lakehouse_offload.rows.inputs import as_rows, key_batch, key_batches, values_batch, whole_rows
 from lakehouse_offload.rowstore.definition import Committed
 from lakehouse_offload.rowstore.fields import key_columns, row_layout
-from lakehouse_offload.rowstore.flush import FlushReport, flush
+from lakehouse_offload.rowstore.flush import FlushReport
 from lakehouse_offload.rowstore.objects import MissingObjectsError, RefusedError, RowObjects
 from lakehouse_offload.rowstore.selection import decoding_rows
 from lakehouse_offload.rowstore.source import require_flushed
@@ -43,9 +43,10 @@ class _Schema:
         self.committed = committed
         self.source, self.flushed = committed.source, committed.flushed
         if (definition := committed.definition) is None:
+            why = f", because {committed.ended_by.value}" if committed.ended_by else ""
             raise InvalidInputError(
-                f"{self.source.name} has no row objects; call enable_rows, or run "
-                "`lakehouse-offload rows enable`"
+                f"{self.source.name} has no row objects{why}; call enable_rows, or run "
+                "`lakehouse-offload rows enable`; `status` lists any rows that were set aside"
             )
         self.objects = RowObjects(definition, self.source.settings, self.source.name)
         self.object_count = definition.objects
@@ -66,12 +67,15 @@ class Rows:
     Each change to a row is atomic, and durable and visible to scans when its call returns.
     """
 
-    def __init__(self, table: Any, operations: LiveTableOperations) -> None:
+    def __init__(
+        self, table: Any, operations: LiveTableOperations, load: Callable[[], Committed]
+    ) -> None:
         self.table = table
         self._operations = operations
+        self._load = load
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
-        self._schema = _Schema(operations.latest())
+        self._schema = _Schema(load())
         self._loaded = operations.position(), time.monotonic()
         self._schema.objects.find(0)
 
@@ -165,7 +169,7 @@ class Rows:
 
     def flush(self) -> FlushReport:
         """Commit all pending rows to the table, for every engine to see, and move `table` there."""
-        report = self._attempt(lambda s: flush(s.objects, self._operations.writer))
+        report = self._attempt(lambda s: self._operations.flush(s.objects.definition))
         self._operations.refresh()
         return report
 
@@ -178,7 +182,7 @@ class Rows:
     def _latest(self) -> _Schema:
         with self._lock:
             loaded = self._operations.position(), time.monotonic()
-            if (committed := self._operations.latest()) is not self._schema.committed:
+            if (committed := self._load()) is not self._schema.committed:
                 self._schema = _Schema(committed)
             self._loaded = loaded
             return self._schema
@@ -190,7 +194,7 @@ class Rows:
             return work(schema)
         except MissingRowError:
             raise
-        except (InvalidInputError, MissingObjectsError):
+        except (InvalidInputError, MissingObjectsError, RefusedError):
             if (latest := self._latest()) is schema:
                 raise
         return work(latest)

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from enum import Enum
+from typing import Protocol
 
 from lakehouse_offload.errors import UnreadableError, UnsupportedError
 from lakehouse_offload.model.source import Source
@@ -74,11 +76,42 @@ def definition_in(properties: Mapping[str, str], table_id: str, name: str) -> De
     return found if found and found.table_id == table_id else None
 
 
+class Break(Enum):
+    """What may come between pending rows and their table. The values are stored."""
+
+    REPLACED = "the table was replaced"
+    RESTORED = "the table was restored to an earlier version"
+    UNKNOWN = "the table's history was incomplete"
+
+
+Position = tuple[int, ...]
+"""Names a commit. The first number grows from one commit to the next."""
+
+
+class History(Protocol):
+    """The commits that led to one snapshot."""
+
+    @property
+    def position(self) -> Position: ...
+
+    def break_since(self, position: Position, checked_ms: int) -> tuple[Break, int] | None:
+        """Look at the commits after `position`, which was current at the time `checked_ms`.
+
+        With `RESTORED` comes the time of the earliest commit that was restored, and else 0.
+        """
+
+
 @dataclass(frozen=True)
 class Committed:
     """One snapshot, and what its commit says of the table's row objects."""
 
     source: Source
+    table_id: str = ""
     definition: Definition | None = None
     flushed: int = 0
     """The snapshot holds every record of this epoch and of earlier ones."""
+    history: History | None = None
+    moved: Definition | None = None
+    """The definition of a table that was in another place, and is not there now."""
+    ended_by: Break | None = None
+    """Why `verified` took the definition away."""

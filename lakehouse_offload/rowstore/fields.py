@@ -67,8 +67,12 @@ def key_columns(definition: Definition, source: Source) -> list[Column]:
 
 def row_layout(columns: Sequence[Column], as_stored: bool = False) -> _native.RowLayout:
     """With `as_stored`, decoded rows have the names and ids by which files hold the columns."""
-    schema = pa.schema(_field(column, as_stored) for column in columns)
-    return _native.RowLayout(schema.serialize().to_pybytes())
+    return _native.RowLayout(row_schema(columns, as_stored))
+
+
+def row_schema(columns: Sequence[Column], as_stored: bool = False) -> bytes:
+    """Return the Arrow IPC schema that a `RowLayout` is made from."""
+    return bytes(pa.schema(_field(column, as_stored) for column in columns).serialize())
 
 
 def _field(column: Column, as_stored: bool, label: str | None = None) -> pa.Field:

@@ -10,18 +10,15 @@ import pyarrow.compute as pc
 from lakehouse_offload._native import RowWrite
 from lakehouse_offload.errors import ConflictError, UnsupportedError
 from lakehouse_offload.model.columns import Column
-from lakehouse_offload.model.predicate import Predicate, not_true
 from lakehouse_offload.model.source import FileTask
-from lakehouse_offload.rowstore.definition import Definition
+from lakehouse_offload.rowstore.definition import Committed, Definition
 from lakehouse_offload.rowstore.fields import key_columns
+from lakehouse_offload.rowstore.lineage import verified
 from lakehouse_offload.rowstore.objects import RowObjects
 from lakehouse_offload.rowstore.selection import Selection, plain_values
 from lakehouse_offload.rowstore.source import require_flushed
-from lakehouse_offload.scan.plan.planning import live_files
-from lakehouse_offload.scan.profiling import Recorder
-from lakehouse_offload.scan.run.executor import Scan
-from lakehouse_offload.writing.change import Change, NewFile, Operation, commit_attempts
-from lakehouse_offload.writing.rereading import SomeFiles
+from lakehouse_offload.writing.change import Operation, commit_attempts
+from lakehouse_offload.writing.edits import edit_rows
 from lakehouse_offload.writing.runs import Run
 from lakehouse_offload.writing.table import TableWriter
 
@@ -40,7 +37,13 @@ class FlushReport:
         return FlushReport(*map(operator.add, astuple(self), astuple(other)))
 
 
-def flush(objects: RowObjects, latest_writer: Callable[[], TableWriter]) -> FlushReport:
+class SetAsideError(ConflictError):
+    """The row objects are no longer the table's."""
+
+
+def flush(
+    objects: RowObjects, latest_writer: Callable[[], TableWriter], reload: Callable[[], Committed]
+) -> FlushReport:
     """Any number of flushes may run at once, and one may be killed at any point."""
     trimmed = 0
     for _ in commit_attempts(objects.table_name):
@@ -52,6 +55,13 @@ def flush(objects: RowObjects, latest_writer: Callable[[], TableWriter]) -> Flus
         headers = objects.each(objects.find)
         if not any(header.records for header in headers):
             return FlushReport()
+        # Loaded after the writer, this shows any replace or restore that its commit would not.
+        owner = verified(reload(), reload, to_write=True).definition
+        if not owner or owner.generation != objects.definition.generation:
+            raise SetAsideError(
+                f"the pending rows of {objects.table_name} were set aside, because it was replaced "
+                "or restored; `lakehouse-offload rows export` gives them"
+            )
         epoch = max(header.open for header in headers)
         # From here on no record of this epoch can change without leaving it.
         objects.write_all(RowWrite.advance(epoch + 1))
@@ -75,8 +85,8 @@ def replaced_error(table_name: str) -> ConflictError:
     return ConflictError(f"{table_name} was replaced by another table; load it again")
 
 
-def require_flushable(writer: TableWriter, tasks: Sequence[FileTask], doing: str) -> None:
-    """`tasks` are the files that would be rewritten."""
+def require_flushable(writer: TableWriter, doing: str, tasks: Sequence[FileTask] = ()) -> None:
+    """`tasks` are files that a flush may have to rewrite."""
     if reason := writer.row_change_refusal() or next(
         filter(None, map(writer.file_refusal, tasks)), None
     ):
@@ -86,47 +96,24 @@ def require_flushable(writer: TableWriter, tasks: Sequence[FileTask], doing: str
 def _commit(
     writer: TableWriter, definition: Definition, selection: Selection, epoch: int
 ) -> FlushReport:
-    source = writer.source
-    key = key_columns(definition, source)
+    require_flushable(writer, "flush the pending rows of")
+    key = key_columns(definition, writer.source)
     is_pending = selection.has_pending_key(key)
-    touched = _files_with(writer, is_pending)
-    require_flushable(writer, touched, "flush the pending rows of")
     # A key's Bloom filter keeps the next `get` of a committed row cheap.
     blooms = writer.layout.bloom_paths | {(column.name,) for column in key}
     layout = replace(writer.layout, bloom_paths=blooms)
     rows = selection.rows()
-    added: list[NewFile] = []
+    batches = [] if rows is None else _in_key_order(rows, key)
     with Run(writer) as run:
+        edit = edit_rows(writer, run.new_stem, is_pending, rows=batches, layout=layout)
+        change = edit.change(run.new_stem(), Operation.FLUSH, is_pending)
         try:
-            for task in touched:
-                file = SomeFiles(source, [task])
-                kept = Scan(file, source.columns, not_true(is_pending), follow_file_layout=True)
-                partition = writer.partition_of(task)
-                added += writer.write(kept.batches(), run.new_stem(), partition, layout)
-            if rows is not None:
-                added += writer.write(_in_key_order(rows, key), run.new_stem(), layout=layout)
-        except BaseException:
-            writer.discard(added)
-            raise
-        marker = (definition.marker, epoch)
-        try:
-            run.commit(
-                writer, Change(touched, added, run.new_stem(), Operation.FLUSH, is_pending, marker)
-            )
+            run.commit(writer, replace(change, marker=(definition.marker, epoch)))
         except ConflictError:
-            writer.discard(added)
+            writer.discard(edit.added)
             raise
-    written = 0 if rows is None else rows.num_rows
-    return FlushReport(written, selection.key_count - written, len(touched), len(added))
-
-
-def _files_with(writer: TableWriter, predicate: Predicate) -> list[FileTask]:
-    source = writer.source
-    return [
-        file.task
-        for file in live_files(source, predicate, Recorder([]))
-        if Scan(SomeFiles(source, [file.task]), [], predicate, limit=1).count()
-    ]
+    written = edit.rows_written
+    return FlushReport(written, selection.key_count - written, len(edit.removed), len(edit.added))
 
 
 def _in_key_order(rows: pa.Table, key: Sequence[Column]) -> list[pa.RecordBatch]:

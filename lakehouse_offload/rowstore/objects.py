@@ -11,6 +11,7 @@ from typing import TypeVar
 from lakehouse_offload import _native
 from lakehouse_offload.ceph.connection import CephError, Connection, connect
 from lakehouse_offload.ceph.objects import ObjectName
+from lakehouse_offload.ceph.omap import change_omap, read_omap
 from lakehouse_offload.ceph.scan_call import BusyError, call_worker
 from lakehouse_offload.errors import (
     NotOffloadableError,
@@ -39,7 +40,8 @@ _REFUSALS = {
     "and this machine's clock",
     "Full": "a row object is full; flush the table",
     "TooLarge": f"the row would take more than {_native.MAX_ROW_BYTES:,} bytes",
-    "Closed": "rows are being disabled; if that was interrupted, disable them again",
+    "Closed": "the table was replaced or restored, or its rows are being disabled; if that was "
+    "interrupted, disable them again",
     "Damaged": "a row object is damaged",
 }
 
@@ -61,8 +63,9 @@ class RowObjects:
 
     def __init__(self, definition: Definition, settings: Settings, table_name: str) -> None:
         self.definition = definition
-        self._settings = settings
+        self.settings = settings
         self.table_name = table_name
+        self._history = ObjectName(definition.pool, NAMESPACE, f"history.{definition.generation}")
 
     def name_of(self, number: int) -> ObjectName:
         return ObjectName(self.definition.pool, NAMESPACE, f"{self.definition.generation}.{number}")
@@ -76,7 +79,7 @@ class RowObjects:
 
     def write(self, number: int, change: _native.RowWrite) -> None:
         with self._reaching() as connection:
-            deadline = time.time() + _DEADLINE_SHARE * self._settings.timeout_seconds
+            deadline = time.time() + _DEADLINE_SHARE * self.settings.timeout_seconds
             request = change.encode(int(deadline * 1000))
             try:
                 connection.execute(self.name_of(number), "write_rows", request, 1)
@@ -93,6 +96,14 @@ class RowObjects:
 
     def select(self, request: bytes, recorder: Recorder) -> list[_native.SelectedRows]:
         return self.each(partial(self._select, request, recorder))
+
+    def read_history(self) -> dict[str, bytes]:
+        with self._reaching() as connection:
+            return read_omap(connection, self._history)
+
+    def write_history(self, key: str, text: str) -> None:
+        with self._reaching() as connection:
+            change_omap(connection, self._history, key, text)
 
     def usage(self) -> list[tuple[int, int]]:
         """Return the size and the time of the last write of each object that exists."""
@@ -111,33 +122,34 @@ class RowObjects:
         return list(filter(None, self.each(of_one)))
 
     def remove(self) -> None:
-        def remove_one(number: int) -> None:
+        def remove_one(target: ObjectName) -> None:
             with (
                 suppress(MissingObjectsError),
                 self._reaching() as connection,
                 connection.ioctx(self.definition.pool, NAMESPACE) as pool,
             ):
-                pool.remove_object(self.name_of(number).name)
+                pool.remove_object(target.name)
 
-        self.each(remove_one)
+        self.each(lambda number: remove_one(self.name_of(number)))
+        remove_one(self._history)
 
     def each(self, work: Callable[[int], T], numbers: Collection[int] | None = None) -> list[T]:
         """Run `work` for these objects, or for all, several at a time."""
         numbers = range(self.definition.objects) if numbers is None else numbers
         if len(numbers) <= 1:
             return list(map(work, numbers))
-        with ThreadPoolExecutor(self._settings.window, "lakehouse-offload-rows") as pool:
+        with ThreadPoolExecutor(self.settings.window, "lakehouse-offload-rows") as pool:
             return list(pool.map(work, numbers))
 
     def _select(self, request: bytes, recorder: Recorder, number: int) -> _native.SelectedRows:
         target = self.name_of(number)
         with self._reaching() as connection:
             try:
-                if self._settings.mode != "never":
+                if self.settings.mode != "never":
                     return self._select_there(connection, target, request, recorder)
             except NotOffloadableError as error:
                 is_final = isinstance(error, CephError) and error.errno == errno.ETIMEDOUT
-                if is_final or self._settings.mode == "always":
+                if is_final or self.settings.mode == "always":
                     raise
             with connection.ioctx(target.pool, target.namespace) as objects:
                 stored = objects.read(target.name, _native.MAX_ROW_OBJECT_BYTES)
@@ -147,8 +159,8 @@ class RowObjects:
     def _select_there(
         self, connection: Connection, target: ObjectName, request: bytes, recorder: Recorder
     ) -> _native.SelectedRows:
-        insisting = self._settings.mode == "always"
-        patience = self._settings.timeout_seconds if insisting else _BUSY_PATIENCE_SECONDS
+        insisting = self.settings.mode == "always"
+        patience = self.settings.timeout_seconds if insisting else _BUSY_PATIENCE_SECONDS
         give_up_at = time.monotonic() + patience
         while True:
             try:
@@ -170,7 +182,7 @@ class RowObjects:
         subject = f"the row objects of {self.table_name}"
         connection = None
         try:
-            connection = connect(self._settings)
+            connection = connect(self.settings)
             yield self._verified(connection, subject)
         except NotOffloadableError as error:
             number = error.errno if isinstance(error, CephError) else 0
@@ -193,8 +205,8 @@ class RowObjects:
                 f"{subject} are in the Ceph cluster {fsid}, not in {connection.fsid}; "
                 "check offload.ceph.conf"
             )
-        if self._settings.pool not in (None, pool):
+        if self.settings.pool not in (None, pool):
             raise UnreadableError(
-                f"{subject} are in the pool {pool!r}, but offload.pool is {self._settings.pool!r}"
+                f"{subject} are in the pool {pool!r}, but offload.pool is {self.settings.pool!r}"
             )
         return connection

@@ -63,6 +63,25 @@ class Selection:
         return all_of([on_first, KeyIn(tuple((column.name,) for column in key), keys)])
 
 
+def all_records(objects: RowObjects, columns: bytes, key: bytes) -> tuple[pa.Table, pa.Table]:
+    """Return the stored rows, and the keys of the stored deletes, given two `row_schema`s."""
+    request = _native.RowLayout(columns).selection(0, [], kernel_filter(TRUE, {}, {}))
+    parts = objects.select(request, Recorder())
+    with decoding_rows():
+        encoded = b"".join(part.keys for part in parts)
+        keys = pa.table(pa.record_batch(_native.RowLayout(key).decode_keys(encoded)))
+    schema = pa.ipc.read_schema(pa.py_buffer(columns))
+    tables = [pa.ipc.open_stream(part.rows).read_all() for part in parts if part.rows]
+    rows = pa.concat_tables(tables) if tables else schema.empty_table()
+    keys = keys.cast(rows.select(keys.column_names).schema)
+
+    def listed(table: pa.Table) -> Iterator[tuple[object, ...]]:
+        return zip(*(table[name].to_pylist() for name in keys.column_names), strict=True)
+
+    written = set(listed(rows))
+    return rows, keys.filter(pa.array((key not in written for key in listed(keys)), pa.bool_()))
+
+
 def plain_values(array: pa.Array) -> pa.Array:
     """Return a key column in a type that Arrow can sort and hash."""
     return array.cast(storage_type(array.type))

@@ -13,7 +13,8 @@ from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, not_true,
 from lakehouse_offload.model.source import Deletes, FileTask, PrunedFiles, Source
 from lakehouse_offload.rowstore.definition import Committed
 from lakehouse_offload.rowstore.fields import KeyChangedError, key_columns, label_of
-from lakehouse_offload.rowstore.objects import MissingObjectsError, RowObjects
+from lakehouse_offload.rowstore.lineage import objects_of, verified
+from lakehouse_offload.rowstore.objects import MissingObjectsError
 from lakehouse_offload.rowstore.selection import Selection
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import MemoryFile, StoredFile
@@ -23,7 +24,8 @@ _MOST_RELOADS = 50
 
 def current_source(committed: Committed, reload: Callable[[], Committed]) -> Source:
     """`reload` gives the table's latest commit."""
-    return PendingSource(committed, reload) if committed.definition else committed.source
+    has_rows = committed.definition or committed.moved
+    return PendingSource(committed, reload) if has_rows else committed.source
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class PendingSource(_Over):
         committed, selection = select_current(
             self.committed, self.reload, columns or self.columns[:1], predicate
         )
-        if committed is not self.committed:
+        if committed.source is not self.committed.source:
             _require_columns(committed.source, columns)
         if not (committed.definition and selection and selection.key_count):
             is_whole = self.within == TRUE
@@ -113,10 +115,10 @@ def select_current(
     """Return a snapshot and the pending rows that complete it; None if it has no row objects."""
     for _ in range(_MOST_RELOADS):
         definition, source = committed.definition, committed.source
-        if definition is None:
-            return committed, None
-        objects = RowObjects(definition, source.settings, source.name)
         try:
+            if (committed := verified(committed, reload)).definition is None:
+                return committed, None
+            objects = objects_of(committed)
             selection = Selection(objects, committed.flushed, columns, predicate, as_stored=True)
         except MissingObjectsError:
             if (committed := reload()).definition == definition:

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
@@ -48,7 +49,7 @@ def test_a_row_from_insert_to_flush(lake):
     assert lake.ids() == [1, 2, 7]
 
 
-def test_bad_arguments_then_a_dropped_table(lake):
+def test_bad_arguments_then_a_dropped_table(lake, tmp_path):
     for arguments, message in [
         (["id=1", "small"], "is not COLUMN=VALUE"),
         (["id=1", "small=1,5"], "write it as a number"),
@@ -62,10 +63,19 @@ def test_bad_arguments_then_a_dropped_table(lake):
         (["id=9", "small=1"], "--insert adds it"),
     ]:
         assert message in run(lake, "rows set", *arguments, code=1)
+    run(lake, "rows delete", "id=2")
+    assert "no rows set aside" in run(lake, "rows discard", code=1)
+    assert "no pending rows that are in doubt" in run(lake, "rows resolve", "--keep", code=1)
     if isinstance(lake, IcebergLake):
         lake.catalog.drop_table(lake.name)
         assert "1 leftover" in run(lake, "gc", "--grace", "0", name="db")
     else:
         shutil.rmtree(lake.location)
-    assert "removed 1 leftover" in run(lake, "gc", "--grace", "0", "--delete")
+    assert "kept 1 leftover" in run(lake, "gc", "--grace", "0", "--delete")
+    exported = json.loads(run(lake, "rows export", "-f", "json"))
+    assert (exported["id"], exported["_deleted"]) == (2, True)
+    run(lake, "rows export", "-o", f"{tmp_path}/out")
+    assert "File exists" in run(lake, "rows export", "-o", f"{tmp_path}/out", code=1)
+    assert pq.read_table(tmp_path / "out")["id"].to_pylist() == [2]
+    assert "discarded 1 row" in run(lake, "rows discard")
     run(lake, "gc", "--grace", "0", code=1)

@@ -167,10 +167,11 @@ def test_gc_finds_the_objects_of_dropped_tables(lake, rows, tmp_path, cluster):
     else:
         shutil.rmtree(lake.location)
     assert lo.gc(table, delete=True).leftovers == []
-    for delete, left in [(False, 3), (True, 0)]:
-        (found,) = lo.gc(table, delete=delete, grace=NOW).leftovers
-        assert (found.kind, found.location.split()[0]) == ("row objects", lake.name)
-        assert len(objects.usage()) == left
+    (found,) = lo.gc(table, delete=True, grace=NOW).leftovers
+    assert (found.kind, found.location.split()[0]) == ("row objects", lake.name)
+    assert len(objects.usage()) == 3
+    lo.discard_rows(lake.name, catalog=getattr(lake, "catalog", None), properties=lake.properties)
+    assert (objects.usage(), objects.read_history()) == ([], {})
     assert lo.gc(table, grace=NOW).leftovers == []
     assert list(current(neighbour)) == [0]
 
@@ -193,14 +194,3 @@ def test_rows_never_reach_the_table_that_replaces_theirs(lake, rows, appends, mo
         with pytest.raises(lo.OffloadError, match=r"UUID does not match|replaced by another"):
             call()
     assert lake.ids() == list(range(100, 101 + appends))
-
-
-def test_pending_rows_outlast_a_rollback(tmp_path, cluster):
-    lake = IcebergLake(tmp_path, cluster=cluster)
-    first = lake.create(numbered(0, 2)).current_snapshot().snapshot_id
-    rows = lo.enable_rows(lake.offloaded(), "id", objects=1)
-    rows.delete({"id": 0})
-    rows.flush()
-    rows.delete({"id": 1})
-    rows.table.manage_snapshots().rollback_to_snapshot(first).commit()
-    assert list(current(lake)) == [0]

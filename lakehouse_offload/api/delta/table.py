@@ -25,11 +25,12 @@ from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.filters.split import FilteredScan, RowFilter
 from lakehouse_offload.filters.sql import DATAFUSION, parse_filter
 from lakehouse_offload.formats.delta import host
+from lakehouse_offload.formats.delta.operations import DeltaOperations
 from lakehouse_offload.formats.delta.pending import (
     committed_of,
-    definition_of,
-    flush_first,
     latest_committed,
+    plain_source,
+    recorded_definition,
 )
 from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
 from lakehouse_offload.model.columns import Column, find_column
@@ -59,6 +60,8 @@ class DeltaTable(deltalake.DeltaTable):
     settings: Settings
     names_version: bool
     """Whether the user asked for a version or a time, rather than for the current table."""
+    _may_be_behind = False
+    """Whether it wraps a plain handle that had not loaded the latest version."""
     _snapshot: DeltaSource | None = None
     _committed: Committed | None = None
 
@@ -84,6 +87,8 @@ class DeltaTable(deltalake.DeltaTable):
     def source(self) -> Source:
         """Return what a read of this table sees. Every read goes through here."""
         snapshot = self.snapshot_source()
+        if self._may_be_behind:
+            return plain_source(self, snapshot)
         if self.names_version:
             return snapshot
         if self._committed is None or self._committed.source is not snapshot:
@@ -102,34 +107,36 @@ class DeltaTable(deltalake.DeltaTable):
     def load_as_version(self, version: int | str | datetime) -> None:
         with reading_log(self.table_uri):
             super().load_as_version(version)
-        self.names_version = True
+        self.names_version, self._may_be_behind = True, False
 
     def update_incremental(self) -> None:
         with reading_log(self.table_uri):
             super().update_incremental()
-        self.names_version = False
+        self.names_version = self._may_be_behind = False
 
     def count(self) -> int:
         """Return deltalake's estimate from statistics or, with row objects, the exact count."""
-        if self.names_version or definition_of(self) is None:
-            return super().count()
-        return Scan(self.source(), ()).count()
+        if self._may_be_behind or (not self.names_version and recorded_definition(self)):
+            source = self.source()
+            if isinstance(source, PendingSource):
+                return Scan(source, ()).count()
+        return super().count()
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
-        flush_first(self, self.settings)
+        DeltaOperations(self).flush_first()
         return super().update(*args, **kwargs)
 
     def delete(self, *args: Any, **kwargs: Any) -> Any:
-        flush_first(self, self.settings)
+        DeltaOperations(self).flush_first()
         return super().delete(*args, **kwargs)
 
     def merge(self, *args: Any, **kwargs: Any) -> Any:
-        flush_first(self, self.settings)
+        DeltaOperations(self).flush_first()
         return super().merge(*args, **kwargs)
 
     def restore(self, *args: Any, **kwargs: Any) -> Any:
-        flush_first(self, self.settings)
-        return super().restore(*args, **kwargs)
+        with DeltaOperations(self).restoring():
+            return super().restore(*args, **kwargs)
 
     def scan(
         self, columns: list[str] | None = None, predicate: str | None = None
@@ -256,12 +263,13 @@ def offload_table(
     host.share_state(table, wrapper)
     if isinstance(table, DeltaTable):
         wrapper.settings = table.settings.updated(properties)
-        wrapper.names_version = table.names_version
+        wrapper.names_version, wrapper._may_be_behind = table.names_version, table._may_be_behind
     else:
         wrapper.settings = Settings().updated(properties)
         # deltalake does not remember why it loaded a version.
         with reading_log(table.table_uri):
             wrapper.names_version = table.version() < host.latest_version(table)
+        wrapper._may_be_behind = wrapper.names_version
     return wrapper
 
 

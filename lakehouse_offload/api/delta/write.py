@@ -21,7 +21,7 @@ from lakehouse_offload.errors import (
     error_like,
 )
 from lakehouse_offload.extras import release_of
-from lakehouse_offload.formats.delta.pending import flush_first
+from lakehouse_offload.formats.delta.operations import DeltaOperations
 from lakehouse_offload.formats.delta.source import DeltaSource
 from lakehouse_offload.formats.delta.write import WriteOptions, write_new_table, write_to_table
 from lakehouse_offload.maintenance.restripe import Restripe
@@ -80,7 +80,7 @@ def write_deltalake(
                 deltalake.write_deltalake(uri, rows, **vars(options))
                 _restripe_additions(uri, storage_options, properties, set())
             return
-        flush_first(table, table.settings)
+        DeltaOperations(table).flush_first()
         if write_to_table(table, rows, options, table.settings):
             table.update_incremental()
         else:

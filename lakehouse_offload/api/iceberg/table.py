@@ -14,7 +14,7 @@ from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.extras import require
 from lakehouse_offload.formats.iceberg.config import settings_of
 from lakehouse_offload.formats.iceberg.filter_text import to_expression
-from lakehouse_offload.formats.iceberg.pending import source_with_pending
+from lakehouse_offload.formats.iceberg.operations import IcebergOperations
 from lakehouse_offload.formats.iceberg.pickling import WithholdsCredentials
 from lakehouse_offload.model.source import Source
 from lakehouse_offload.settings import Settings
@@ -30,7 +30,7 @@ class OffloadedTable(Table, WithholdsCredentials):
 
     def source(self) -> Source:
         """Return the table's current rows. Every read that names no snapshot starts here."""
-        return source_with_pending(self, self.offload_settings)
+        return IcebergOperations(self).source()
 
     def scan(
         self, row_filter: str | BooleanExpression = ALWAYS_TRUE, *args: Any, **kwargs: Any

@@ -3,7 +3,8 @@
 import os
 import posixpath
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import deltalake
 from deltalake.exceptions import DeltaError, TableNotFoundError
@@ -15,26 +16,28 @@ from lakehouse_offload.formats.delta.pending import (
     definition_of,
     places_of,
     plain_source,
+    recorded_definition,
 )
 from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
 from lakehouse_offload.formats.delta.store import TableStore
 from lakehouse_offload.formats.delta.writer import DeltaWriter, reloaded
 from lakehouse_offload.formats.operations import LiveTableOperations, TableCatalog
 from lakehouse_offload.model.source import Source
-from lakehouse_offload.rowstore.definition import PROPERTY, Committed, Definition
+from lakehouse_offload.rowstore.definition import PROPERTY, Break, Committed, Definition
 from lakehouse_offload.rowstore.flush import replaced_error
+from lakehouse_offload.rowstore.lineage import objects_of, set_aside, verified
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.table import TableWriter
 
 
 class DeltaOperations(LiveTableOperations):
     def __init__(self, table: deltalake.DeltaTable) -> None:
-        # A handle of ours has these attributes, and deltalake's own has not.
-        self.settings = getattr(table, "settings", Settings())
+        # A handle of ours has `names_version`, `settings` and `source`; deltalake's own has not.
         self.names_version = getattr(table, "names_version", False)
         self._table = table
         self._options = storage_options_of(table)
         self._store = TableStore(table.table_uri, self._options)
+        super().__init__(self._store.root, getattr(table, "settings", Settings()))
         self._own = table
         self._stamp: tuple[int, int] | None = None
         self._known: tuple[int, Committed] | None = None
@@ -54,20 +57,36 @@ class DeltaOperations(LiveTableOperations):
         return DeltaWriter(reloaded(self._table), self.settings)
 
     def refresh(self) -> None:
-        with reading_log(self._store.root):
+        with reading_log(self.name):
             self._table.update_incremental()
 
     def position(self) -> object:
         return self._table.version()
 
-    def latest(self) -> Committed:
+    def definition(self) -> Definition | None:
+        if (found := definition_of(self._table)) is None and recorded_definition(self._table):
+            verified(self.latest(), self.latest)  # It raises for rows that a move left behind.
+        return found
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Shut out later writes at once, if the restore in this block sets pending rows aside."""
+        had_rows = recorded_definition(reloaded(self._table))
+        before = verified(self.latest(), self.latest) if had_rows else None
+        yield
+        if before and before.definition:
+            after = verified(self.latest(), self.latest)
+            if after.definition != before.definition:
+                set_aside(objects_of(before), Break.RESTORED)
+
+    def _latest(self) -> Committed:
         # deltalake would go on with a table that was dropped, or add another's commits to it.
         if self._stamp is None or self._stamp != self._commit_stamp():
             fresh = reloaded(self._own)
-            if self._known and fresh.metadata().id != self._own.metadata().id:
+            if self._known and fresh.metadata().id != self._known[1].table_id:
                 raise replaced_error(self._store.root)
             self._own, self._known = fresh, None
-        with reading_log(self._store.root):
+        with reading_log(self.name):
             self._own.update_incremental()
         if self._known is None or self._known[0] != self._own.version():
             self._stamp = self._commit_stamp()
@@ -94,7 +113,7 @@ class DeltaOperations(LiveTableOperations):
         """Return the size and time of the loaded version's commit file; None if it is gone."""
         location = f"{self._store.root}/_delta_log/{self._own.version():020}.json"
         filesystem, path = self._store.resolve(location)
-        with reading_log(self._store.root):
+        with reading_log(self.name):
             found = filesystem.get_file_info(path)
         return (found.size, found.mtime_ns) if found.is_file else None
 

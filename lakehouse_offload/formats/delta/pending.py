@@ -1,21 +1,32 @@
 """Where a Delta table records its row objects: in a property and in a `txn` action."""
 
+import json
 import os
+import posixpath
 import re
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import deltalake
+from pyarrow import fs
 
+from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.formats.delta import host
 from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
 from lakehouse_offload.formats.delta.store import TableStore
-from lakehouse_offload.formats.delta.writer import DeltaWriter, reloaded
+from lakehouse_offload.formats.delta.writer import reloaded
 from lakehouse_offload.model.source import Source
-from lakehouse_offload.rowstore.definition import Committed, Definition, definition_in
-from lakehouse_offload.rowstore.flush import flush
-from lakehouse_offload.rowstore.objects import MissingObjectsError, RowObjects
-from lakehouse_offload.rowstore.source import current_source
+from lakehouse_offload.rowstore.definition import (
+    Break,
+    Committed,
+    Definition,
+    Position,
+    definition_in,
+)
+from lakehouse_offload.rowstore.source import current_source, select_current
 from lakehouse_offload.settings import Settings
 
 
@@ -27,19 +38,28 @@ def places_of(root: str) -> tuple[str, ...]:
     return tuple(places)
 
 
-def definition_of(table: deltalake.DeltaTable) -> Definition | None:
+def recorded_definition(table: deltalake.DeltaTable) -> Definition | None:
+    """Return the definition in the table's property, which a copy inherits from its original."""
     metadata = table.metadata()
-    found = definition_in(metadata.configuration, str(metadata.id), table.table_uri)
+    return definition_in(metadata.configuration, str(metadata.id), table.table_uri)
+
+
+def definition_of(table: deltalake.DeltaTable) -> Definition | None:
+    found = recorded_definition(table)
     is_original = found and set(found.places) & set(places_of(TableStore(table.table_uri, {}).root))
     return found if is_original else None
 
 
 def committed_of(table: deltalake.DeltaTable, source: DeltaSource) -> Committed:
     """`source` is of the version that `table` has loaded."""
-    if (definition := definition_of(table)) is None:
-        return Committed(source)
+    table_id, found = str(table.metadata().id), recorded_definition(table)
+    own = found and definition_of(table)
+    if not found or (not own and _original_remains(found, source.store)):
+        return Committed(source, table_id)
     with reading_log(source.name):
-        return Committed(source, definition, table.transaction_version(definition.marker) or 0)
+        flushed = table.transaction_version(found.marker) or 0
+    history = DeltaHistory(source, found.marker)
+    return Committed(source, table_id, own, flushed, history, moved=None if own else found)
 
 
 def latest_committed(uri: str, storage_options: dict[str, str], settings: Settings) -> Committed:
@@ -48,26 +68,99 @@ def latest_committed(uri: str, storage_options: dict[str, str], settings: Settin
     return committed_of(table, DeltaSource(table, settings))
 
 
-def flush_first(table: deltalake.DeltaTable, settings: Settings) -> None:
-    """Commit what is pending and move the handle there, so that a write comes after it."""
-    if (definition := definition_of(table)) is None:
-        return
-    objects = RowObjects(definition, settings, table.table_uri)
-    try:
-        flush(objects, lambda: DeltaWriter(reloaded(table), settings))
-    except MissingObjectsError:
-        table.update_incremental()
-        if definition_of(table) == definition:
-            raise
-        flush_first(table, settings)
-    table.update_incremental()
-
-
 def plain_source(table: deltalake.DeltaTable, snapshot: DeltaSource) -> Source:
-    """Return what a handle sees that does not remember why it loaded its version."""
-    with reading_log(table.table_uri):
-        if table.version() < host.latest_version(table):
-            return snapshot
-    options = host.storage_options_of(table)
+    """Return what a handle sees that does not remember why it loaded its version.
+
+    One that is behind may be time travel, without pending rows, or the current table, with them.
+    """
+    options, own = host.storage_options_of(table), committed_of(table, snapshot)
     reload = partial(latest_committed, table.table_uri, options, snapshot.settings)
-    return current_source(committed_of(table, snapshot), reload)
+    with reading_log(snapshot.name):
+        if snapshot.version >= host.latest_version(table):
+            return current_source(own, reload)
+    if own.definition or recorded_definition(reloaded(table)):
+        latest, pending = select_current(reload(), reload)
+        was_flushed = (latest.definition, latest.flushed) != (own.definition, own.flushed)
+        if (pending and pending.key_count) or (own.definition and was_flushed):
+            raise InvalidInputError(
+                f"{snapshot.name} has row objects, and this deltalake.DeltaTable is behind, at "
+                f"version {snapshot.version}; call its update_incremental() for the current rows, "
+                f"or open lo.DeltaTable(uri, version={snapshot.version}) for that version's"
+            )
+    return snapshot
+
+
+def _original_remains(definition: Definition, store: TableStore) -> bool:
+    """Tell a copy from a table that was moved by copying it and deleting the original."""
+    place, *marks = definition.places
+    with suppress(OSError, UnsupportedError):
+        if not place.startswith("/"):
+            filesystem, path = store.resolve(f"{place}/_delta_log")
+            return bool(filesystem.get_file_info(path).type == fs.FileType.Directory)
+        # It may have been renamed.
+        return os.path.isdir(f"{place}/_delta_log") or any(
+            set(marks).intersection(places_of(entry.path))
+            for entry in os.scandir(posixpath.dirname(place))
+        )
+    return False
+
+
+@dataclass(frozen=True)
+class DeltaHistory:
+    """Each commit of a Delta table names its operation."""
+
+    source: DeltaSource
+    marker: str
+    """The `txn` that each flush sets."""
+
+    @property
+    def position(self) -> Position:
+        return (self.source.version,)
+
+    def break_since(self, position: Position, checked_ms: int) -> tuple[Break, int] | None:
+        restored_to = []
+        for version in range(self.source.version, position[0], -1):
+            if (lines := self._lines(version)) is None:
+                if restored_to or self._has_files_from(checked_ms):
+                    break
+                return Break.UNKNOWN, 0
+            # A flush has checked all that came before it.
+            if any(txn.get("appId") == self.marker for txn in _actions(lines, "txn")):
+                break
+            for info in _actions(lines, "commitInfo"):
+                if "REPLACE" in (operation := str(info.get("operation")).upper()):
+                    return Break.REPLACED, 0
+                if operation == "RESTORE":
+                    target = (info.get("operationParameters") or {}).get("version")
+                    restored_to.append(self._time_of(str(target)))
+        return (Break.RESTORED, min(restored_to)) if restored_to else None
+
+    def _time_of(self, version: str) -> int:
+        """0 if that is not known, as for a restore to a time."""
+        lines = self._lines(int(version)) if version.isdecimal() else None
+        return int(next(_actions(lines or [], "commitInfo"), {}).get("timestamp") or 0)
+
+    def _lines(self, version: int) -> list[bytes] | None:
+        """None if the log has dropped the commit."""
+        filesystem, path = self.source.store.resolve(
+            f"{self.source.root}/_delta_log/{version:020}.json"
+        )
+        with (
+            reading_log(self.source.name),
+            suppress(FileNotFoundError),
+            filesystem.open_input_stream(path) as stream,
+        ):
+            return bytes(stream.read()).splitlines()
+        return None
+
+    def _has_files_from(self, time_ms: int) -> bool:
+        """A table that replaces another starts with no file of it."""
+        paths = (self.source.store.resolve(task.location) for task in self.source.tasks())
+        with reading_log(self.source.name):
+            found = (filesystem.get_file_info(path) for filesystem, path in paths)
+            return any(file.is_file and file.mtime_ns <= time_ms * 10**6 for file in found)
+
+
+def _actions(lines: list[bytes], kind: str) -> Iterator[dict[str, Any]]:
+    parsed = (json.loads(line) for line in lines if f'"{kind}"'.encode() in line)
+    return (action[kind] for action in parsed if action.get(kind))

@@ -1,6 +1,6 @@
 """The `offload.*` keys of pyiceberg's configuration: .pyiceberg.yaml and PYICEBERG_* variables."""
 
-from pyiceberg.catalog import MetastoreCatalog
+from pyiceberg.catalog import Catalog, MetastoreCatalog
 from pyiceberg.table import Table
 from pyiceberg.utils.config import Config
 
@@ -16,9 +16,15 @@ def configured_settings(config: Config, catalog_name: str) -> Settings:
 
 def settings_of(table: Table) -> Settings:
     """Return the caller's settings. A table's own properties are never consulted."""
-    if isinstance(own := getattr(table, "offload_settings", None), Settings):
-        return own
-    catalog = table.catalog
+    return getattr(table, "offload_settings", None) or _plain_settings(table.catalog)
+
+
+def catalog_settings(catalog: Catalog) -> Settings:
+    return getattr(catalog, "offload_settings", None) or _plain_settings(catalog)
+
+
+def _plain_settings(catalog: Catalog) -> Settings:
+    """Return the settings for the tables of a catalog that pyiceberg itself loaded."""
     settings = configured_settings(Config(), catalog.name)
     # A REST catalog's properties include what its server sent, which is not the caller's word.
     from_caller = isinstance(catalog, MetastoreCatalog)

@@ -3,41 +3,63 @@
 import copy
 import socket
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from pyiceberg.catalog import Catalog
 from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
 from pyiceberg.table import StaticTable, Table
 
-from lakehouse_offload.errors import InvalidInputError, OffloadError
+from lakehouse_offload.errors import InvalidInputError, OffloadError, UnreadableError
 from lakehouse_offload.filters.split import RowFilter
 from lakehouse_offload.formats.iceberg import filters
 from lakehouse_offload.formats.iceberg.config import settings_of
-from lakehouse_offload.formats.iceberg.pending import (
-    committed_of,
-    definition_of,
-    source_with_pending,
-)
+from lakehouse_offload.formats.iceberg.history import IcebergHistory
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource, table_name
 from lakehouse_offload.formats.iceberg.write.commit import reloaded
 from lakehouse_offload.formats.iceberg.write.writer import IcebergWriter
 from lakehouse_offload.formats.operations import LiveTableOperations, TableCatalog
 from lakehouse_offload.model.source import Source
-from lakehouse_offload.rowstore.definition import PROPERTY, Committed, Definition
+from lakehouse_offload.rowstore.definition import PROPERTY, Committed, Definition, definition_in
+from lakehouse_offload.rowstore.source import current_source
+from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.table import TableWriter
 
 _TENANT_KEYS = ("warehouse", "prefix", "glue.id", "glue.region", "glue.endpoint")
 
 
+def definition_of(table: Table) -> Definition | None:
+    # A metadata file names one version of a table, as a snapshot id does.
+    if isinstance(table, StaticTable):
+        return None
+    return definition_in(table.properties, str(table.metadata.table_uuid), table_name(table))
+
+
+def _committed_of(table: Table, settings: Settings) -> Committed:
+    source, table_id = IcebergSource(table, settings), str(table.metadata.table_uuid)
+    if (definition := definition_of(table)) is None:
+        return Committed(source, table_id)
+    if not (flushed := table.properties.get(definition.marker, "0")).isdecimal():
+        raise UnreadableError(f"the last flushed epoch of {source.name} is {flushed!r}, no number")
+    history = IcebergHistory(source, definition.marker)
+    return Committed(source, table_id, definition, int(flushed), history)
+
+
+def _latest_committed(table: Table, settings: Settings) -> Committed:
+    return _committed_of(reloaded(table), settings)
+
+
 class IcebergOperations(LiveTableOperations):
-    def __init__(self, table: Table) -> None:
-        self.settings = settings_of(table)
+    def __init__(self, table: Table, settings: Settings | None = None) -> None:
+        super().__init__(table_name(table), settings or settings_of(table))
         self.has_commits = not isinstance(table, StaticTable)
         self._table = table
         self._known: tuple[str, Committed] | None = None
 
     def source(self) -> Source:
-        return source_with_pending(copy.copy(self._table), self.settings)
+        table = copy.copy(self._table)
+        reload = partial(_latest_committed, table, self.settings)
+        return current_source(_committed_of(table, self.settings), reload)
 
     def source_at(self, version: str) -> Source:
         # A tag may be a number, such as 2026.
@@ -63,10 +85,13 @@ class IcebergOperations(LiveTableOperations):
     def position(self) -> object:
         return self._table.metadata_location
 
-    def latest(self) -> Committed:
+    def definition(self) -> Definition | None:
+        return definition_of(self._table)
+
+    def _latest(self) -> Committed:
         table = reloaded(self._table)
         if self._known is None or self._known[0] != table.metadata_location:
-            self._known = table.metadata_location, committed_of(table, self.settings)
+            self._known = table.metadata_location, _committed_of(table, self.settings)
         return self._known[1]
 
     def record(self, definition: Definition | None) -> None:
@@ -75,11 +100,14 @@ class IcebergOperations(LiveTableOperations):
             with table.transaction() as transaction:
                 if definition:
                     transaction.set_properties({PROPERTY: definition.to_text()})
+                    if table.current_snapshot() is None:
+                        # Without a snapshot, a replace would look just like the first append.
+                        transaction.update_snapshot().fast_append().commit()
                 else:
                     ours = (name for name in table.properties if name.startswith(PROPERTY))
                     transaction.remove_properties(*ours)
         except Exception as error:  # Each kind of catalog fails with its own library's errors.
-            raise OffloadError(f"cannot set a property of {table_name(table)}: {error}") from error
+            raise OffloadError(f"cannot set a property of {self.name}: {error}") from error
 
     def catalog(self) -> TableCatalog:
         return IcebergCatalog(self._table.catalog)

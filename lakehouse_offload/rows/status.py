@@ -1,0 +1,44 @@
+"""What `status` says of a table's row objects."""
+
+from dataclasses import dataclass
+
+from lakehouse_offload import _native
+from lakehouse_offload.errors import OffloadError
+from lakehouse_offload.formats.operations import LiveTableOperations
+from lakehouse_offload.rowstore.definition import Break
+from lakehouse_offload.rowstore.source import select_current
+
+
+@dataclass
+class RowsStatus:
+    """A table's row objects."""
+
+    key: list[str]
+    objects: int
+    pending_rows: int = 0
+    """Keys that were written or deleted since the last flush."""
+    size_bytes: int = 0
+    fullest_share: float = 0.0
+    """How full the fullest object is, from 0 to 1. A write that overfills one flushes the table."""
+    problem: str | None = None
+    """Why they cannot be read, in which case the figures are zero."""
+
+
+def rows_status(operations: LiveTableOperations) -> RowsStatus | None:
+    """None for a table without row objects."""
+    committed = operations.latest()
+    if (definition := committed.definition or committed.moved) is None:
+        return None
+    found = RowsStatus([part.name for part in definition.key], definition.objects)
+    try:
+        committed, selection = select_current(committed, operations.latest)
+    except OffloadError as error:
+        found.problem = str(error)
+        return found
+    if committed.moved or committed.ended_by == Break.REPLACED:
+        return None
+    if selection:
+        found.pending_rows = selection.key_count
+        found.size_bytes = sum(selection.object_bytes)
+        found.fullest_share = max(selection.object_bytes) / _native.MAX_ROW_OBJECT_BYTES
+    return found
