@@ -4,15 +4,12 @@ The engine reads nothing but Delta tables, so the tested columns pass through a 
 It holds no statistics: the answer depends on the rows alone.
 """
 
-import json
 import re
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import deltalake
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.filters.split import Batches, Residual
@@ -20,12 +17,13 @@ from lakehouse_offload.model.columns import child_fields, nested_type
 
 _CHUNK_BYTES = 32 << 20
 _POSITION = "__offload_position"
-_PROTOCOL = {
-    "minReaderVersion": 3,
-    "minWriterVersion": 7,
-    "readerFeatures": ["timestampNtz"],
-    "writerFeatures": ["timestampNtz"],
-}
+_PLAIN = deltalake.WriterProperties(
+    compression="UNCOMPRESSED",
+    default_column_properties=deltalake.ColumnProperties(
+        dictionary_enabled=False, statistics_enabled="NONE"
+    ),
+)
+_NO_STATISTICS = {"delta.dataSkippingNumIndexedCols": "0"}
 _WIDER = {
     pa.uint8(): pa.int16(),
     pa.uint16(): pa.int32(),
@@ -56,7 +54,9 @@ def _matching_positions(condition: str, rows: pa.Table) -> pa.ChunkedArray:
     rows = pa.table([*rows.columns, pa.arange(0, len(rows))], schema=pa.schema(fields))
     with tempfile.TemporaryDirectory(prefix="lakehouse-offload-") as folder:
         try:
-            _write_table(Path(folder), rows)
+            deltalake.write_deltalake(
+                folder, rows, configuration=_NO_STATISTICS, writer_properties=_PLAIN
+            )
             # Without the parentheses, the engine ignores whatever follows a whole condition.
             found = deltalake.DeltaTable(folder).scan([_POSITION], f"({condition}\n)")
             return pa.table(found).sort_by(_POSITION)[_POSITION]
@@ -65,28 +65,6 @@ def _matching_positions(condition: str, rows: pa.Table) -> pa.ChunkedArray:
         except Exception as error:  # The engine has no narrower base class.
             cause = re.split(r"\n\s*0: ", str(error))[0]  # A backtrace may follow.
             raise InvalidInputError(f"cannot evaluate {_brief(condition)}: {cause}") from error
-
-
-def _write_table(folder: Path, rows: pa.Table) -> None:
-    data = folder / "rows.parquet"
-    pq.write_table(rows, data, compression="none", use_dictionary=False, write_statistics=False)
-    metadata = {
-        "id": "filter",
-        "format": {"provider": "parquet", "options": {}},
-        "schemaString": deltalake.Schema.from_arrow(rows.schema).to_json(),
-        "partitionColumns": [],
-        "configuration": {},
-    }
-    add = {
-        "path": data.name,
-        "size": data.stat().st_size,
-        "partitionValues": {},
-        "modificationTime": 0,
-        "dataChange": True,
-    }
-    actions = [{"protocol": _PROTOCOL}, {"metaData": metadata}, {"add": add}]
-    (folder / "_delta_log").mkdir()
-    (folder / "_delta_log" / f"{0:020}.json").write_text("\n".join(map(json.dumps, actions)))
 
 
 def _storable(field: pa.Field) -> pa.Field:

@@ -1,6 +1,7 @@
 """A pyarrow Scanner whose projection and filter are pushed into our scan."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -8,12 +9,12 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
 from lakehouse_offload.engines.arrow.filters import SplitExpression, names_in, split_expression
-from lakehouse_offload.engines.arrow.layouts import column_for, same_values
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.filters.split import Batches, first_rows
-from lakehouse_offload.model.columns import Column
+from lakehouse_offload.model.columns import Column, child_fields, columns_by_name, is_list
 from lakehouse_offload.model.predicate import TRUE, Predicate, all_of
 from lakehouse_offload.model.source import Source
+from lakehouse_offload.model.values import VARIABLE_BYTES
 from lakehouse_offload.scan.run.executor import Scan
 from lakehouse_offload.settings import suggestion
 
@@ -52,8 +53,9 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
             columns = list(columns)
         self._projected_schema = _bind(schema, columns, filter, batch_size)
         self._projection = schema.names if columns is None else columns
-        testable = testable_columns(source, schema)
-        split = SplitExpression() if filter is None else split_expression(testable, filter)
+        split = SplitExpression()
+        if filter is not None:
+            split = split_expression(testable_columns(source, schema, names_in(filter)), filter)
         self._filter = SplitExpression(all_of([split.predicate, predicate]), split.residual)
 
     @property
@@ -121,10 +123,12 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
         self, projection: Any, limit: int | None = None, streaming: bool = True
     ) -> Batches:
         residual = self._filter.residual
-        plain = isinstance(projection, list) and set(projection) <= set(self._schema.names)
+        plain = isinstance(projection, list) and all(
+            map(self._schema.get_all_field_indices, projection)
+        )
         read = self._fields_read(projection, plain)
         stored = {column.name: column for column in self._source.columns}
-        output = [column_for(field, stored.get(field.name)) for field in read]
+        output = [_column_for(field, stored.get(field.name)) for field in read]
         scan = Scan(
             self._source, output, self._filter.predicate, None if residual is not None else limit
         )
@@ -149,13 +153,63 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
             if names is None:
                 return self._schema
             needed |= names
-        return pa.schema([field for field in self._schema if field.name in needed])
+        return _only(self._schema, needed)
 
 
-def testable_columns(source: Source, schema: pa.Schema) -> list[Column]:
-    """Return the columns that have the same values in storage as in a dataset of this schema."""
-    types = dict(zip(schema.names, schema.types, strict=True))
-    return [c for c in source.columns if c.name in types and same_values(c.type, types[c.name])]
+def testable_columns(
+    source: Source,
+    schema: pa.Schema,
+    names: Collection[str] | None = None,  # noqa: PT028 (not a test)
+) -> list[Column]:
+    """Return the columns that have the same values in storage as in a dataset of this schema.
+
+    Given `names`, only those are looked at.
+    """
+    types = {
+        field.name: field.type for field in (schema if names is None else _only(schema, names))
+    }
+    return [c for c in source.columns if c.name in types and _same_values(c.type, types[c.name])]
+
+
+def _only(schema: pa.Schema, names: Collection[str]) -> pa.Schema:
+    positions = sorted({at for name in names for at in schema.get_all_field_indices(name)})
+    return pa.schema([schema.field(at) for at in positions])
+
+
+def _column_for(field: pa.Field, stored: Column | None) -> Column:
+    """Return the column to scan for a field of the dataset: in its type, if the scan can."""
+    if stored is None:
+        return replace(columns_by_name([field])[0], stored_names=())
+    return _retyped(stored, field) if _same_values(stored.type, field.type) else stored
+
+
+def _retyped(column: Column, field: pa.Field) -> Column:
+    """Return the column with other layouts of its strings, binaries and lists."""
+    if pa.types.is_dictionary(field.type):
+        return column
+    fields = child_fields(field.type)
+    children = [_retyped(*pair) for pair in zip(column.children, fields, strict=True)]
+    changed = replace(column, field=field)
+    return changed.with_children(children) if children else changed
+
+
+def _same_values(stored: pa.DataType, declared: pa.DataType) -> bool:
+    """Tell whether two types differ in layout only."""
+    if stored == declared:
+        return True
+    if pa.types.is_dictionary(declared):
+        return _same_values(stored, declared.value_type)
+    if stored in VARIABLE_BYTES:
+        return declared in VARIABLE_BYTES
+    ours, theirs = child_fields(stored), child_fields(declared)
+    if is_list(stored) and is_list(declared):
+        return _same_values(ours[0].type, theirs[0].type)
+    return (
+        bool(ours)
+        and stored.id == declared.id
+        and [field.name for field in ours] == [field.name for field in theirs]
+        and all(_same_values(a.type, b.type) for a, b in zip(ours, theirs, strict=True))
+    )
 
 
 def _bind(schema: pa.Schema, columns: Any, filter: Any, batch_size: int) -> pa.Schema:

@@ -1,6 +1,6 @@
 """Runs one query: has DuckDB plan it, sets up a read for each table in it, and runs it on those."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -54,8 +54,7 @@ class Query:
         with reused_database() as database, ExitStack() as cleanup:
             try:
                 syntax = Syntax(database, self.text, self.tables)
-                names = {reference.table for reference in syntax.references}
-                stand_ins = {name: database.stand_in(self.tables[name].schema) for name in names}
+                stand_ins = {name: database.stand_in(t.schema) for name, t in syntax.tables.items()}
                 cleanup.enter_context(database.transaction())
                 reads, plan = self._plan(database, syntax, stand_ins, may_group)
                 text = syntax.rewritten(
@@ -64,7 +63,7 @@ class Query:
             except RecursionError:
                 raise UnrecognisedError("it nests too deeply") from None
             self._reads = list(reads.values())
-            self._pin(names)
+            self._pin(syntax.tables)
             if self.join_filters:
                 JoinFilters(reads, plan.joins).apply(only_predict=self.only_explain)
             streams = {read.reference.stream_name: Stream(read) for read in self._reads}
@@ -80,16 +79,16 @@ class Query:
     def _plan(
         self, database: Database, syntax: Syntax, stand_ins: Mapping[str, str], may_group: bool
     ) -> tuple[dict[int, TableRead], QueryPlan]:
-        schemas = {one.mark: self.tables[one.table].schema for one in syntax.references}
+        schemas = {one.mark: syntax.tables[one.table].schema for one in syntax.references}
         plan = QueryPlan(database.plan(syntax.marked(stand_ins)), schemas)
         reads = {}
         for reference in syntax.references:
             accesses = [access for access in plan.accesses if access.mark == reference.mark]
-            table = self.tables[reference.table]
+            table = syntax.tables[reference.table]
             reads[reference.mark] = TableRead(reference, table, accesses, may_group)
         return reads, plan
 
-    def _pin(self, names: set[str]) -> None:
+    def _pin(self, names: Iterable[str]) -> None:
         """Make all reads of a table see the same pending rows."""
         for name in names:
             if source := self.tables[name].source:

@@ -39,20 +39,13 @@ class Stream:
 
     def _batches(self) -> Generator[pa.RecordBatch, None, None]:
         layout = list(zip(self._positions, self._schema.types, strict=True))
-        unread = {at: kind for at, (position, kind) in enumerate(layout) if position is None}
-        nulls, null_count = {}, -1
+        unread = {kind for position, kind in layout if position is None}
         try:
             for batch in self._read.batches():
-                if (rows := batch.num_rows) > null_count:
-                    nulls, null_count = (
-                        {at: pa.nulls(rows, kind) for at, kind in unread.items()},
-                        rows,
-                    )
+                nulls = {kind: pa.nulls(len(batch), kind) for kind in unread}
                 arrays = [
-                    nulls[at].slice(0, rows)
-                    if position is None
-                    else _seen_as(batch[position], kind)
-                    for at, (position, kind) in enumerate(layout)
+                    nulls[kind] if position is None else _seen_as(batch[position], kind)
+                    for position, kind in layout
                 ]
                 yield pa.RecordBatch.from_arrays(arrays, schema=self._schema)
         except GeneratorExit:

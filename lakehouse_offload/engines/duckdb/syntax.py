@@ -23,6 +23,13 @@ VOLATILE = frozenset(
 )
 _CATALOG = re.compile(r"(^|\.)(information_schema\.|pg_|sqlite_|duckdb_|pragma_)", re.IGNORECASE)
 _CLAUSES = ("select_list", "having", "qualify", "modifiers", "group_expressions")
+# The classes of expression, and the other nodes, that reach a column only by spelling its name.
+_BY_NAME = frozenset(
+    {"BETWEEN", "CASE", "CAST", "COLLATE", "COLUMN_REF", "COMPARISON", "CONJUNCTION", "CONSTANT"}
+    | {"FUNCTION", "OPERATOR", "SUBQUERY", "TYPE", "WINDOW", "BASE_TABLE", "EMPTY", "JOIN"}
+    | {"SELECT_NODE", "SET_OPERATION_NODE", "DISTINCT_MODIFIER", "LIMIT_MODIFIER"}
+    | {"ORDER_MODIFIER", "ORDER_DEFAULT", "ASCENDING", "DESCENDING"}
+)
 
 
 @dataclass(eq=False)
@@ -78,9 +85,14 @@ class Syntax:
             Reference(tables[name_of(node).lower()], node, FIRST_MARK + number)
             for number, node in enumerate(ours)
         ]
+        words = _column_names(nodes)
+        self.tables = {one.table: given[one.table] for one in self.references}
+        """The tables that the query reads, without columns that it cannot reach."""
+        if words is not None:
+            self.tables = {name: table.narrowed(words) for name, table in self.tables.items()}
         blocks = [node for node in nodes if node["type"] == "SELECT_NODE"]
         if not any(node.get("function_name") in VOLATILE for node in nodes):
-            self._find_groupings(blocks, given)
+            self._find_groupings(blocks)
         self._keep_names(blocks)
 
     def marked(self, stand_ins: Mapping[str, str]) -> Node:
@@ -121,12 +133,12 @@ class Syntax:
         expression: Node = self._database.template(f"SELECT {text}")["node"]["select_list"][0]
         return expression
 
-    def _find_groupings(self, blocks: list[Node], given: Mapping[str, Table]) -> None:
+    def _find_groupings(self, blocks: list[Node]) -> None:
         by_node = {id(reference.node): reference for reference in self.references}
         next_mark = FIRST_MARK
         for block in blocks:
             if reference := by_node.get(id(block["from_table"])):
-                names = {name.lower() for name in given[reference.table].schema.names}
+                names = {name.lower() for name in self.tables[reference.table].schema.names}
                 calls = _mergeable_calls(block, reference, names)
                 is_outermost = block is self._tree["node"]
                 if calls is not None and (is_outermost or _is_closed(block, reference, names)):
@@ -159,6 +171,31 @@ def cte_names(nodes: list[Node]) -> set[str]:
     return {
         cte["key"].lower() for node in nodes if "cte_map" in node for cte in node["cte_map"]["map"]
     }
+
+
+def _column_names(nodes: list[Node]) -> set[str] | None:
+    """Return the names by which a query may reach columns. None if it may reach others, as through
+    a star, a position, a natural join, or a table's name that stands for its whole row."""
+    words, values, relations = set[str](), set[str](), set[str]()
+    for node in nodes:
+        kind = node.get("class", node["type"])
+        if kind not in _BY_NAME or (kind == "BASE_TABLE" and node["column_name_alias"]):
+            return None
+        if kind == "JOIN":
+            if node.get("ref_type") not in ("REGULAR", "CROSS") or "using_columns" not in node:
+                return None
+            words.update(node["using_columns"])
+        if kind == "COLUMN_REF":
+            words.update(node["column_names"])
+            values.add(node["column_names"][-1])
+        elif kind in ("FUNCTION", "WINDOW"):
+            # `a.f()` means `f(a)`.
+            if (path := node.get("qualified_name", {}).get("path")) is None or len(path) > 1:
+                return None
+        elif "class" not in node:
+            relations.update(node.get(key, "").lower() for key in ("alias", "table_name"))
+    is_whole_row = any(value.lower() in relations for value in values)
+    return None if is_whole_row else {word.lower() for word in words}
 
 
 def _reads_names(node: Node, tables: Mapping[str, str]) -> bool:

@@ -1,6 +1,7 @@
 """The tables of a query: ours, which are scanned with pushdown, and any other Arrow data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +13,11 @@ import pyiceberg.table
 from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.formats.tables import source_of
-from lakehouse_offload.model.columns import Column, columns_by_name, schema_of
+from lakehouse_offload.model.columns import Column, columns_by_name
 from lakehouse_offload.model.source import Source, pinned
+
+# DuckDB's work on a query, and on each batch, grows with the number of columns that it is shown.
+_WIDE = 64
 
 
 class Table:
@@ -48,8 +52,24 @@ class Table:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        """Nullable throughout, since nulls stand in for the columns that are not read."""
-        return pa.schema(field.with_nullable(True) for field in schema_of(self.columns))
+        return _nullable_schema(self.columns)
+
+    def narrowed(self, words: Collection[str]) -> "Table":
+        """Return a wide table without the columns whose lowercase names are not among `words`."""
+        names = [column.name.lower() for column in self.columns]
+        # DuckDB renames the second of two columns that differ only in case.
+        if len(names) < _WIDE or len(set(names)) < len(names):
+            return self
+        narrow = copy(self)
+        named = [column for column, name in zip(self.columns, names, strict=True) if name in words]
+        narrow.columns = named or self.columns[:1]
+        narrow.schema = _nullable_schema(narrow.columns)
+        return narrow
+
+
+def _nullable_schema(columns: Sequence[Column]) -> pa.Schema:
+    """Nulls stand in for the columns that are not read."""
+    return pa.schema(column.field.with_nullable(True) for column in columns)
 
 
 def named_tables(given: Mapping[str, Any]) -> dict[str, Table]:

@@ -15,7 +15,7 @@ from lakehouse_offload.model.predicate import TRUE, Predicate
 def lazy_frame(dataset: SourceDataset) -> pl.LazyFrame:
     return register_io_source(
         partial(_frames, dataset),
-        schema=pl.DataFrame(dataset.schema.empty_table()).schema,
+        schema=pl.Schema(dataset.schema),
         explain_name="lakehouse-offload",
         explain_detail=dataset.source.name,
     )
@@ -32,7 +32,7 @@ def _frames(
     source, schema = dataset.source, dataset.schema
     predicate: Predicate = TRUE
     if condition is not None and limit is None:
-        predicate = necessary_predicate(testable_columns(source, schema), condition)
+        predicate = necessary_predicate(testable_columns(source, schema, names), condition)
     scanner = SourceScanner(source, schema, names, dataset.condition, predicate=predicate)
     for batch in scanner.stream(limit):
         frame = pl.DataFrame(batch) if batch.num_columns else pl.DataFrame(height=len(batch))

@@ -5,7 +5,10 @@ import pytest
 
 import lakehouse_offload as lo
 from lakehouse_offload.engines.duckdb import join_filters
+from lakehouse_offload.engines.duckdb.query import Query
+from lakehouse_offload.engines.duckdb.tables import named_tables
 from tests.engines.sql.answers import Oracle, assert_same_answer, explained
+from tests.engines.tables import parquet_table
 from tests.lakes import LAKES, numbered
 
 PUSHED = {
@@ -128,6 +131,29 @@ def test_held_back(query, start, shop, shop_oracle):
 @pytest.mark.parametrize("query", UNUSUAL, ids=lambda query: query[:60])
 def test_unusual_query(query, shop, shop_rows):
     assert_same_answer(lo.sql(query, **shop), Oracle(**shop_rows).answer(query))
+
+
+@pytest.mark.parametrize(
+    ("query", "shown"),
+    [
+        ("select C1, sum(w.c70) from w where c5 > 5 group by 1", 3),
+        ("select count(*) from w", 1),
+        ("with c as (select c1, c2 from w) select c1 from c join w v using (c1, c2)", 2),
+        ("select (select max(c9) from w) from (select 1 as c9)", 1),
+        ("select * from w", 80),
+        ("select #3 from w", 80),
+        ("select b from w v(a, b)", 80),
+        ("select typeof(W), c1 from w", 80),
+        ("select v.to_json(), c2.abs() from w v", 80),
+        ("select count(*) from w natural join (select 4 as c3)", 80),
+        ("select j from (w cross join (select 1 as n)) j", 80),
+    ],
+)
+def test_duckdb_is_shown_only_the_columns_that_a_query_can_reach(query, shown, tmp_path):
+    rows = pa.table({f"c{n}": [n, n + 1] for n in range(80)})
+    outcome = Query(query, named_tables({"w": parquet_table(rows, tmp_path)})).run()
+    assert_same_answer(outcome.rows, Oracle(w=rows).answer(query))
+    assert {len(read.table.schema) for read in outcome.reads} == {shown}
 
 
 @pytest.fixture(params=LAKES)
