@@ -4,6 +4,7 @@ writer, and returns the files to remove and to add. Committing those is the call
 import itertools
 import os
 import threading
+import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -53,6 +54,7 @@ class Edit:
     """The rows of the removed files that stay."""
     appended: Sequence[NewFile] = ()
     count_deleted: Callable[[], int] = field(default=int, repr=False)
+    search_seconds: float = 0
 
     @property
     def added(self) -> list[NewFile]:
@@ -89,12 +91,13 @@ def edit_rows(
 
     With the caller's `settings`, the OSDs may search. A failure leaves no file behind.
     """
-    source = writer.source
+    source, started = writer.source, time.monotonic()
     files = [] if predicate == FALSE else list(live_files(source, predicate, Recorder([])))
     whole = [file.task for file in files if file.predicate == TRUE and not residual]
     unsure = [file.task for file in files if file.predicate != TRUE or residual]
     matches = count_matches(source, unsure, predicate, residual, settings)
     removed = [*whole, *matches]
+    search_seconds = time.monotonic() - started
     require_removable(writer, removed)
 
     def rewrite(task: FileTask, stem: str, watched: Watch) -> list[NewFile]:
@@ -112,6 +115,7 @@ def edit_rows(
         [*itertools.chain(*rewritten)],
         appended,
         lambda: sum(matches.values()) + Scan(SomeFiles(source, whole), []).count(),
+        search_seconds,
     )
 
 

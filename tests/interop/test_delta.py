@@ -91,16 +91,6 @@ def test_deletion_vectors(spark, cephfs_dir, ceph_properties):
     table = lo.DeltaTable(cephfs_dir, properties=ceph_properties)
     assert any(task.has_deletion_vector for task in table.snapshot_source().tasks())
     assert_as_in_spark(spark, lo.offload(table, {"offload.mode": "never"}), conditions)
-    with pytest.warns(lo.OffloadWarning, match="deletion vector"):
-        lo.restripe(table)
-    lo.copy_to_pool(table)
-    assert_offloaded(spark, cephfs_dir, ceph_properties, conditions)
-    spark.sql(f"reorg table {name} apply (purge)")
-    table.update_incremental()
-    before = table.version()
-    # Spark leaves the "é" in a path unescaped, so deltalake cannot remove those files.
-    with pytest.warns(lo.OffloadWarning, match="spells the file's path"):
-        lo.restripe(table)
-    assert table.version() > before
-    lo.copy_to_pool(table)
+    lo.restripe(table)
+    assert not any(task.has_deletion_vector for task in table.snapshot_source().tasks())
     assert_offloaded(spark, cephfs_dir, ceph_properties, conditions)

@@ -15,6 +15,7 @@ from lakehouse_offload.errors import ConflictError, UnknownOutcomeError
 from lakehouse_offload.formats.tables import operations_of
 from lakehouse_offload.maintenance.plan import selected_tasks
 from lakehouse_offload.writing.change import Change, Operation
+from lakehouse_offload.writing.local_outputs import LocalStore
 from tests.lakes import IcebergLake, is_aligned, numbered
 
 
@@ -29,7 +30,7 @@ def around_commit(monkeypatch, lake, wrapper):
     owner, name = (
         (SqlCatalog, "commit_table")
         if isinstance(lake, IcebergLake)
-        else (deltalake.DeltaTable, "create_write_transaction")
+        else (LocalStore, "create_if_absent")
     )
     original = getattr(owner, name)
 

@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.formats.delta.actions import can_be_removed
 from tests.delta.builder import TableBuilder
 from tests.lakes import in_order, is_aligned, numbered, of_every_type
 from tests.maintenance.test_concurrency import once_written
@@ -105,21 +104,20 @@ def test_mapped_columns_keep_their_physical_names_and_ids(delta, mapping):
     assert in_order(delta.rows()) == in_order(numbered(0, 4, parts=1))
 
 
-def test_a_file_with_a_deletion_vector_is_refused_and_the_others_rewritten(delta):
+def test_a_deletion_vector_is_applied(delta):
     build(delta).delete(0, [1])
-    with pytest.warns(lo.OffloadWarning, match=r"deletion vector.*lakehouse-offload copy"):
-        report = lo.restripe(delta.open())
-    assert (report.files_rewritten, sum(report.files_refused.values())) == (1, 1)
-    with pytest.raises(lo.OffloadError, match=r"deletion vector.*lakehouse-offload copy"):
-        lo.restripe(delta.open(), where="id < 5")
-    assert sorted(delta.offloaded_rows()["id"].to_pylist()) == [0, *range(2, 10)]
+    assert lo.restripe(delta.open()).files_rewritten == 2
+    assert delta.ids() == [0, *range(2, 10)]
+    assert all(map(is_aligned, delta.files()))
 
 
-def test_a_deletion_vector_that_arrives_meanwhile_is_not_undone(delta):
+@pytest.mark.parametrize("before", [[], [1]])
+def test_a_deletion_vector_that_arrives_meanwhile_is_not_undone(delta, before):
     builder = build(delta)
-    with pytest.warns(lo.OffloadWarning):
-        lo.restripe(delta.open(), progress=once_written(lambda: builder.delete(0, [1])))
-    assert sorted(delta.offloaded_rows()["id"].to_pylist()) == [0, *range(2, 10)]
+    if before:
+        builder.delete(0, before)
+    lo.restripe(delta.open(), progress=once_written(lambda: builder.delete(0, [1, 2])))
+    assert delta.ids() == [0, *range(3, 10)]
 
 
 def test_a_column_that_is_added_meanwhile_is_survived(delta):
@@ -143,20 +141,3 @@ def test_other_writer_features_are_refused_by_name(delta, feature):
     with pytest.raises(lo.OffloadError, match=rf"{feature}.*lakehouse-offload copy"):
         lo.restripe(delta.open())
     assert delta.all_files() == files
-
-
-def test_a_path_that_deltalake_would_respell_is_refused(delta):
-    builder = build(delta)
-    (builder.path / "é.parquet").write_bytes((builder.path / "part 0%.parquet").read_bytes())
-    builder.commit({"add": {**builder.files[0], "path": "é.parquet"}})
-    with pytest.warns(lo.OffloadWarning, match="spells"):
-        lo.restripe(delta.open())
-    assert delta.offloaded_rows().num_rows == 15
-
-
-def test_deltalake_still_encodes_removed_paths_as_assumed(delta):
-    table = delta.create(numbered(0, 1))
-    path = "".join(map(chr, range(32, 127))) + "é"
-    removal = deltalake.transaction.RemoveAction(path, False, 0)
-    table.create_write_transaction([removal], "append", table.schema())
-    assert can_be_removed(actions(delta, "remove")[0]["path"])

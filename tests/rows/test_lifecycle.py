@@ -64,14 +64,17 @@ def test_delta_tables_that_cannot_be_flushed_are_refused(tmp_path, cluster, prop
         lo.enable_rows(table, "id")
 
 
-def test_deletion_vectors_are_refused(tmp_path, cluster):
+def test_a_flush_applies_a_deletion_vector(tmp_path, cluster):
     builder = TableBuilder(
         tmp_path / "t", numbered(0, 3).schema, features=["columnMapping", "deletionVectors"]
     )
     builder.append(numbered(0, 3).cast(builder.schema))
     builder.delete(0, [1])
-    with pytest.raises(lo.UnsupportedError, match="deletion vector"):
-        lo.enable_rows(DeltaLake(tmp_path, cluster=cluster).offloaded(), "id")
+    lake = DeltaLake(tmp_path, cluster=cluster)
+    rows = lo.enable_rows(lake.offloaded(), "id")
+    rows.delete({"id": 2})
+    rows.flush()
+    assert lake.ids() == [0]
 
 
 def test_an_empty_table(lake):

@@ -15,16 +15,18 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 from arro3.core import RecordBatchReader
 from deltalake.exceptions import DeltaError
-from deltalake.table import FilePruningPredicateType, FilterType
+from deltalake.table import FilePruningPredicateType, FilterType, TableOptimizer
 from pyarrow import fs
 
+from lakehouse_offload.api.delta.arguments import deltalake_errors, meaningful_setting
 from lakehouse_offload.api.delta.tuple_filters import tuples_as_sql
 from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.engines.arrow.views import SourceView
-from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.filters.split import FilteredScan, RowFilter
 from lakehouse_offload.filters.sql import DATAFUSION, parse_filter
 from lakehouse_offload.formats.delta import host
+from lakehouse_offload.formats.delta.host_writes import require_safe_for_deltalake
 from lakehouse_offload.formats.delta.operations import DeltaOperations
 from lakehouse_offload.formats.delta.pending import (
     committed_of,
@@ -33,6 +35,7 @@ from lakehouse_offload.formats.delta.pending import (
     recorded_definition,
 )
 from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
+from lakehouse_offload.formats.delta.write import WriteOptions, delete_rows
 from lakehouse_offload.model.columns import Column, find_column
 from lakehouse_offload.model.source import Source
 from lakehouse_offload.rowstore.definition import Committed
@@ -53,8 +56,8 @@ _VIEWS = {pa.string(): pa.string_view(), pa.binary(): pa.binary_view()}
 class DeltaTable(deltalake.DeltaTable):
     """A `deltalake.DeltaTable` that also takes `offload.*` properties.
 
-    `scan`, `to_pyarrow_table`, `to_pandas` and `to_pyarrow_dataset` are offloaded, and keep their
-    arguments and result types. All else is deltalake's own.
+    `scan`, `to_pyarrow_table`, `to_pandas`, `to_pyarrow_dataset` and `delete` are ours, and keep
+    their arguments and result types. All else is deltalake's own.
     """
 
     settings: Settings
@@ -124,24 +127,64 @@ class DeltaTable(deltalake.DeltaTable):
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
         DeltaOperations(self).flush_first()
+        predicate = args[2] if len(args) > 2 else kwargs.get("predicate")
+        known = None if meaningful_setting(kwargs.get("session_config")) else predicate
+        require_safe_for_deltalake(self, self.settings, known, copies_rows=True)
         return super().update(*args, **kwargs)
 
-    def delete(self, *args: Any, **kwargs: Any) -> Any:
-        DeltaOperations(self).flush_first()
-        return super().delete(*args, **kwargs)
+    def delete(
+        self,
+        predicate: str | None = None,
+        writer_properties: deltalake.WriterProperties | None = None,
+        *args: Any,
+        commit_properties: deltalake.CommitProperties | None = None,
+        post_commithook_properties: deltalake.PostCommitHookProperties | None = None,
+        session_config: Any = None,
+    ) -> dict[str, Any]:
+        """Delete the rows that `scan` returns for the predicate, and return deltalake's metrics."""
+        commit, hooks = host.commit_arguments(args, commit_properties, post_commithook_properties)
+        options = WriteOptions(
+            predicate=predicate,
+            writer_properties=writer_properties,
+            commit_properties=commit,
+            post_commithook_properties=hooks,
+            session_config=session_config,
+        )
+        with deltalake_errors():
+            DeltaOperations(self).flush_first()
+            is_ours = not meaningful_setting(session_config)
+            metrics = delete_rows(self, options, self.settings) if is_ours else None
+            if metrics is None:
+                known = predicate if is_ours else None
+                require_safe_for_deltalake(self, self.settings, known, predicate is not None)
+                metrics = super().delete(
+                    **{k: v for k, v in options.given().items() if k != "mode"}
+                )
+            self.update_incremental()
+        return metrics
 
     def merge(self, *args: Any, **kwargs: Any) -> Any:
         DeltaOperations(self).flush_first()
+        require_safe_for_deltalake(self, self.settings, None, copies_rows=True)
         return super().merge(*args, **kwargs)
+
+    @property
+    def optimize(self) -> TableOptimizer:
+        return _CheckedOptimizer(self)
 
     def restore(self, *args: Any, **kwargs: Any) -> Any:
         with DeltaOperations(self).restoring():
             return super().restore(*args, **kwargs)
 
     def scan(
-        self, columns: list[str] | None = None, predicate: str | None = None
+        self,
+        columns: list[str] | None = None,
+        predicate: str | None = None,
+        session_config: Any = None,
     ) -> RecordBatchReader:
         """Stream the rows that match a DataFusion SQL predicate."""
+        if setting := meaningful_setting(session_config):
+            raise UnsupportedError(f"an offloaded scan cannot follow {setting}; leave it out")
         scan = self._sql_scan(columns, predicate, _with_views)
         batches = scan.batches()
         # Inside the reader, an error loses its class; most of them come with the first batch.
@@ -253,6 +296,18 @@ class DeltaTable(deltalake.DeltaTable):
         paths = _converted(partial(host.files_ruled_out, self), predicate)
         tasks = self.snapshot_source().tasks()
         return frozenset(task.location for task in tasks if unquote(task.log_path) in paths)
+
+
+class _CheckedOptimizer(TableOptimizer):
+    table: DeltaTable
+
+    def compact(self, *args: Any, **kwargs: Any) -> Any:
+        require_safe_for_deltalake(self.table, self.table.settings, None, copies_rows=True)
+        return super().compact(*args, **kwargs)
+
+    def z_order(self, *args: Any, **kwargs: Any) -> Any:
+        require_safe_for_deltalake(self.table, self.table.settings, None, copies_rows=True)
+        return super().z_order(*args, **kwargs)
 
 
 def offload_table(

@@ -3,29 +3,27 @@
 import copy
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import deltalake
 import pyarrow as pa
-from arro3.core import RecordBatchReader
-from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
+from deltalake.exceptions import TableNotFoundError
 
+from lakehouse_offload.api.delta.arguments import deltalake_errors, meaningful_setting
 from lakehouse_offload.api.delta.table import DeltaTable, offload_table
-from lakehouse_offload.errors import (
-    ConflictError,
-    InvalidInputError,
-    OffloadError,
-    OffloadWarning,
-    error_like,
-)
+from lakehouse_offload.errors import InvalidInputError, OffloadError, OffloadWarning
 from lakehouse_offload.extras import release_of
+from lakehouse_offload.formats.delta.draft import respelt
+from lakehouse_offload.formats.delta.host_writes import require_safe_for_deltalake
 from lakehouse_offload.formats.delta.operations import DeltaOperations
-from lakehouse_offload.formats.delta.source import DeltaSource
-from lakehouse_offload.formats.delta.write import WriteOptions, write_new_table, write_to_table
+from lakehouse_offload.formats.delta.write import MODE_NAMES, WriteOptions, create_table, write_rows
 from lakehouse_offload.maintenance.restripe import Restripe
 from lakehouse_offload.settings import Settings
+from lakehouse_offload.writing.inputs import plain_rows
+
+_Properties = Mapping[str, str] | None
 
 
 def write_deltalake(
@@ -37,6 +35,7 @@ def write_deltalake(
     name: str | None = None,
     description: str | None = None,
     configuration: Mapping[str, str | None] | None = None,
+    format_options: Mapping[str, str] | None = None,
     schema_mode: Literal["merge", "overwrite"] | None = None,
     storage_options: dict[str, str] | None = None,
     predicate: str | None = None,
@@ -44,6 +43,7 @@ def write_deltalake(
     writer_properties: deltalake.WriterProperties | None = None,
     commit_properties: deltalake.CommitProperties | None = None,
     post_commithook_properties: deltalake.PostCommitHookProperties | None = None,
+    session_config: Any = None,
     properties: Mapping[str, str] | None = None,
 ) -> None:
     """Do what `deltalake.write_deltalake` does, leaving files that can be offloaded.
@@ -51,16 +51,13 @@ def write_deltalake(
     `properties` takes the `offload.*` keys; they are needed only to learn the stripe size of an
     S3 gateway that does not use the default.
     """
-    if mode == "overwrite" and release_of("deltalake") < (1, 7):
-        # It would retry after a restripe or an OPTIMIZE, and leave the rewritten rows in place.
-        commit_properties = copy.copy(commit_properties) or deltalake.CommitProperties()
-        commit_properties.max_commit_retries = 0
     options = WriteOptions(
         [partition_by] if isinstance(partition_by, str) else partition_by,
-        mode,
+        str(mode).lower(),
         name,
         description,
         configuration,
+        format_options,
         schema_mode,
         storage_options,
         predicate,
@@ -68,79 +65,85 @@ def write_deltalake(
         writer_properties,
         commit_properties,
         post_commithook_properties,
+        session_config,
     )
-    with _deltalake_errors():
-        table = _existing(table_or_uri, storage_options, properties)
-        if table is not None and mode == "ignore":
-            return
-        rows = _as_reader(data)
-        if table is None:
-            uri = str(table_or_uri)
-            if not write_new_table(uri, rows, options, Settings().updated(properties)):
-                deltalake.write_deltalake(uri, rows, **vars(options))
-                _restripe_additions(uri, storage_options, properties, set())
-            return
+    with deltalake_errors():
+        if options.mode not in MODE_NAMES:
+            raise InvalidInputError(f"unknown mode {mode!r}; use one of {', '.join(MODE_NAMES)}")
+        _write(table_or_uri, data, options, properties)
+
+
+def _write(table_or_uri: Any, data: Any, options: WriteOptions, properties: _Properties) -> None:
+    table = _existing(table_or_uri, options, properties)
+    if table is not None and options.mode == "ignore":
+        return
+    if table is not None and options.mode == "error":
+        raise InvalidInputError(
+            f"a table already exists at {table.table_uri}; "
+            'pass mode="append", "overwrite" or "ignore"'
+        )
+    if table is not None:
         DeltaOperations(table).flush_first()
-        if write_to_table(table, rows, options, table.settings):
-            table.update_incremental()
-        else:
-            before = {task.location for task in DeltaSource(table, table.settings).tasks()}
-            deltalake.write_deltalake(table, rows, **vars(options))
-            _restripe_additions(table, storage_options, properties, before)
+    keeps_schema = table is not None and options.schema_mode != "overwrite"
+    known = list(pa.schema(table.schema().to_arrow())) if table and keeps_schema else []
+    rows = respelt(plain_rows(data, keep_uuid=False), known)
+    if options.partition_by:
+        names = {field.name.lower(): field.name for field in (*rows.schema, *known)}
+        spelt = [names.get(str(name).lower(), name) for name in options.partition_by]
+        options = replace(options, partition_by=spelt)
+
+    def write_again(written: pa.RecordBatchReader) -> None:
+        _write(table_or_uri, written, options, properties)
+
+    if meaningful_setting(options.session_config):
+        is_done = False
+    elif table is None:
+        settings = Settings().updated(properties)
+        is_done = create_table(str(table_or_uri), rows, options, settings, write_again)
+    else:
+        is_done = write_rows(table, rows, options, table.settings)
+    if not is_done:
+        _write_with_deltalake(table or str(table_or_uri), rows, options, properties)
+    if isinstance(table_or_uri, deltalake.DeltaTable):
+        table_or_uri.update_incremental()
 
 
 def _existing(
-    table_or_uri: Any, storage_options: dict[str, str] | None, properties: Mapping[str, str] | None
+    table_or_uri: Any, options: WriteOptions, properties: _Properties
 ) -> DeltaTable | None:
     if isinstance(table_or_uri, deltalake.DeltaTable):
         return offload_table(table_or_uri, properties)
     if not isinstance(table_or_uri, str | os.PathLike):
         raise InvalidInputError("table_or_uri must be a str, Path or DeltaTable")
     try:
-        return DeltaTable(table_or_uri, storage_options=storage_options, properties=properties)
+        return DeltaTable(table_or_uri, None, options.storage_options, properties=properties)
     except TableNotFoundError:
         return None
 
 
-def _as_reader(data: Any) -> pa.RecordBatchReader:
-    try:
-        if isinstance(data, Sequence) and not isinstance(data, str):
-            return pa.RecordBatchReader.from_stream(
-                RecordBatchReader.from_batches(data[0].schema, data)
-            )
-        if isinstance(data, pa.RecordBatchReader):
-            return data
-        return pa.RecordBatchReader.from_stream(RecordBatchReader.from_arrow(data))
-    except (AttributeError, IndexError, TypeError, ValueError) as error:
-        raise InvalidInputError(
-            f"cannot write a {type(data).__name__}: give an Arrow table, batch or stream ({error})"
-        ) from error
-
-
-def _restripe_additions(
-    table_or_uri: Any,
-    storage_options: dict[str, str] | None,
-    properties: Mapping[str, str] | None,
-    before: set[str],
+def _write_with_deltalake(
+    target: DeltaTable | str,
+    rows: pa.RecordBatchReader,
+    options: WriteOptions,
+    properties: _Properties,
 ) -> None:
-    """The rows are committed by now. An error here would invite the caller to write them again."""
+    before: set[str] = set()
+    if isinstance(target, DeltaTable):
+        before = {task.location for task in target.snapshot_source().tasks()}
+        if options.mode == "overwrite":
+            predicate = None if meaningful_setting(options.session_config) else options.predicate
+            copies_rows = options.predicate is not None
+            require_safe_for_deltalake(target, target.settings, predicate, copies_rows)
+    if options.mode == "overwrite" and release_of("deltalake") < (1, 7):
+        # It would retry after a restripe or an OPTIMIZE, and leave the rewritten rows in place.
+        no_retries = copy.copy(options.commit_properties) or deltalake.CommitProperties()
+        no_retries.max_commit_retries = 0
+        options = replace(options, commit_properties=no_retries)
+    deltalake.write_deltalake(target, rows, **options.given())
+    # The rows are committed by now. An error here would invite the caller to write them again.
     try:
-        if table := _existing(table_or_uri, storage_options, properties):
+        if table := _existing(target, options, properties):
             Restripe(table, spared=before).run()
     except OffloadError as error:
         message = f"the rows were written, but in files that cannot be offloaded: {error}"
-        warnings.warn(message, OffloadWarning, stacklevel=3)
-
-
-@contextmanager
-def _deltalake_errors() -> Iterator[None]:
-    """Make each error ours, and still one that code written for deltalake catches."""
-    try:
-        yield
-    except DeltaError as error:
-        if isinstance(error, OffloadError):
-            raise
-        ours = ConflictError if isinstance(error, CommitFailedError) else InvalidInputError
-        raise error_like(ours, type(error), str(error)) from error
-    except InvalidInputError as error:
-        raise error_like(InvalidInputError, DeltaError, str(error)) from error
+        warnings.warn(message, OffloadWarning, stacklevel=4)

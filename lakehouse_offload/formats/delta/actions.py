@@ -4,17 +4,17 @@ import json
 import math
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import pyarrow as pa
-from deltalake.transaction import AddAction
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
-from lakehouse_offload.model.predicate import Value
+from lakehouse_offload.formats.delta.history import Action
+from lakehouse_offload.formats.delta.source import DeltaFileTask
 from lakehouse_offload.writing.change import NewFile
 from lakehouse_offload.writing.files import WrittenFile, number_setting
 from lakehouse_offload.writing.statistics import LeafStatistics, text_above
@@ -25,24 +25,49 @@ _EPOCH = datetime(1970, 1, 1)
 _TICKS_PER_MS = {"ms": 1, "us": 10**3, "ns": 10**6}
 _IN_CALENDAR = re.compile(r"(?!0000)\d{4}-")
 _FLOAT_NAMES = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+_BoundText = Callable[[Any, bool], str | None]
+"""Gives a lower bound, or with True an upper one, as JSON. None if it cannot be written."""
 
 
-def can_be_removed(log_path: str) -> bool:
-    """deltalake encodes a removed path itself. Any other spelling would leave the file live."""
-    return quote(unquote(log_path), safe="!$&'()+,/:;=@") == log_path
+def log_line(kind: str, action: Action) -> str:
+    return _to_json({kind: action})
 
 
-def add_action(
-    new: NewFile, root: str, configuration: Mapping[str, str], changes_rows: bool
-) -> AddAction:
-    return AddAction(
-        path=new.file.location.removeprefix(f"{root}/"),
-        size=new.file.size_bytes,
-        partition_values=new.partition.value,
-        modification_time=time.time_ns() // 10**6,
-        data_change=changes_rows,
-        stats=_json(_statistics(new.file, configuration)),
-    )
+def add_lines(
+    files: Sequence[NewFile], root: str, configuration: Mapping[str, str], changes_rows: bool
+) -> Iterator[str]:
+    """Yield an `add` action for each of these files, which all have the same columns."""
+    if not files:
+        return
+    statistics = _Statistics(files[0].file.leaves, configuration)
+    now_ms = time.time_ns() // 10**6
+    for new in files:
+        action = {
+            "path": quote(new.file.location.removeprefix(f"{root}/"), safe="/="),
+            "partitionValues": new.partition.value,
+            "size": new.file.size_bytes,
+            "modificationTime": now_ms,
+            "dataChange": changes_rows,
+            "stats": statistics.text(new.file),
+        }
+        yield log_line("add", action)
+
+
+def remove_line(task: DeltaFileTask, add: Action, changes_rows: bool) -> str:
+    """A removal takes effect only if it repeats the path and the deletion vector of the `add`."""
+    action = {
+        "path": task.log_path,
+        "deletionTimestamp": time.time_ns() // 10**6,
+        "dataChange": changes_rows,
+        "extendedFileMetadata": True,
+        "partitionValues": add["partitionValues"],
+        "size": task.size_bytes,
+    }
+    if vector := add.get("deletionVector"):
+        action["deletionVector"] = {k: v for k, v in vector.items() if v is not None}
+    return log_line("remove", action)
 
 
 def partition_texts(values: pa.Array) -> list[str | None]:
@@ -62,70 +87,100 @@ def partition_texts(values: pa.Array) -> list[str | None]:
     return texts
 
 
-def _statistics(file: WrittenFile, configuration: Mapping[str, str]) -> dict[str, Any]:
-    statistics: dict[str, Any] = {"minValues": {}, "maxValues": {}, "nullCount": {}}
-    for leaf in _indexed(file.leaves, configuration):
-        lower, upper = _bounds(leaf)
-        found = {"minValues": lower, "maxValues": upper, "nullCount": leaf.null_count}
-        for kind, value in found.items():
-            if value is not None:
-                parent = statistics[kind]
-                for column in leaf.lineage[:-1]:
-                    parent = parent.setdefault(column.stored_names[0], {})
-                parent[leaf.lineage[-1].stored_names[0]] = value
-    return {"numRecords": file.row_count, **statistics}
+class _Statistics:
+    """Writes `stats` as text, since `json` cannot give a decimal with all its digits.
+
+    What depends on the columns alone is worked out once, for writes of thousands of files.
+    """
+
+    def __init__(self, leaves: Sequence[LeafStatistics], configuration: Mapping[str, str]) -> None:
+        self._bound_texts: dict[int, _BoundText] = {}
+        self._floating = set()
+        self._tree: dict[str, Any] = {}
+        """By quoted name: the position of a leaf, or the tree of a struct."""
+        for position in _indexed(leaves, configuration):
+            lineage = leaves[position].lineage
+            *parents, name = (_to_json(column.stored_names[0]) for column in lineage)
+            branch = self._tree
+            for parent in parents:
+                branch = branch.setdefault(parent, {})
+            branch[name] = position
+            self._bound_texts[position] = _bound_text(lineage[-1].type)
+            if pa.types.is_floating(lineage[-1].type):
+                self._floating.add(position)
+
+    def text(self, file: WrittenFile) -> str:
+        lowers, uppers, nulls = {}, {}, {}
+        for position, bound_text in self._bound_texts.items():
+            leaf = file.leaves[position]
+            if leaf.null_count is not None:
+                nulls[position] = str(leaf.null_count)
+            # The log has no NaN counts, and readers order NaN differently.
+            may_have_nan = position in self._floating and leaf.nan_count != 0
+            if leaf.lower is None or leaf.upper is None or may_have_nan:
+                continue
+            lower, upper = bound_text(leaf.lower, False), bound_text(leaf.upper, True)
+            if lower and upper:
+                lowers[position], uppers[position] = lower, upper
+        return (
+            f'{{"numRecords":{file.row_count},"minValues":{_object(self._tree, lowers)},'
+            f'"maxValues":{_object(self._tree, uppers)},"nullCount":{_object(self._tree, nulls)}}}'
+        )
 
 
-def _indexed(
-    leaves: Sequence[LeafStatistics], configuration: Mapping[str, str]
-) -> list[LeafStatistics]:
-    single = [leaf for leaf in leaves if not leaf.repeated]
+def _object(tree: Mapping[str, Any], texts: Mapping[int, str]) -> str:
+    members = [
+        f"{name}:{text}"
+        for name, node in tree.items()
+        if (text := texts.get(node, "{}") if type(node) is int else _object(node, texts)) != "{}"
+    ]
+    return f"{{{','.join(members)}}}"
+
+
+def _indexed(leaves: Sequence[LeafStatistics], configuration: Mapping[str, str]) -> list[int]:
+    """Return the positions of the leaves whose statistics the table wants."""
+    single = [position for position, leaf in enumerate(leaves) if not leaf.repeated]
     if listed := configuration.get("delta.dataSkippingStatsColumns"):
         names = tuple(f"{name.strip().replace('`', '').lower()}." for name in listed.split(","))
         return [
-            leaf
-            for leaf in single
-            if "".join(f"{column.name.lower()}." for column in leaf.lineage).startswith(names)
+            at
+            for at in single
+            if "".join(f"{column.name.lower()}." for column in leaves[at].lineage).startswith(names)
         ]
     count = number_setting(configuration, "delta.dataSkippingNumIndexedCols", lowest=-1)
     return single if count == -1 else single[: _INDEXED_COLUMNS if count is None else count]
 
 
-def _bounds(leaf: LeafStatistics) -> tuple[object, object]:
-    """The log has no NaN counts, and readers order NaN differently: such files get no bounds."""
-    kind = leaf.lineage[-1].type
-    if leaf.lower is None or leaf.upper is None:
-        return None, None
-    if pa.types.is_floating(kind) and leaf.nan_count != 0:
-        return None, None
-    bounds = _bound(leaf.lower, kind, upper=False), _bound(leaf.upper, kind, upper=True)
-    return (None, None) if None in bounds else bounds
-
-
-def _bound(value: Value, kind: pa.DataType, upper: bool) -> object:
-    if isinstance(value, bytes):
-        if kind not in (pa.string(), pa.large_string()):
-            return None
-        text = value.decode()
-        return text_above(text, _BOUND_CHARACTERS) if upper else text[:_BOUND_CHARACTERS]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
+def _bound_text(kind: pa.DataType) -> _BoundText:
+    if pa.types.is_integer(kind):
+        return lambda value, _: str(value)
+    if pa.types.is_floating(kind):
+        return lambda value, _: repr(value) if math.isfinite(value) else None
     if pa.types.is_decimal(kind):
-        return Decimal(f"{value}e{-kind.scale}")
+        return lambda value, _: format(Decimal(f"{value}e{-kind.scale}"), "f")
+    if kind in (pa.string(), pa.large_string()):
+        return _string_bound
+    if pa.types.is_date32(kind):
+        return lambda days, _: (text := _moment(days * 86_400_000)) and f'"{text[:10]}"'
+    if pa.types.is_timestamp(kind):
+        ticks, zone = _TICKS_PER_MS[kind.unit], "Z" if kind.tz else ""
+
+        def timestamp_bound(value: int, upper: bool) -> str | None:
+            text = _moment(-(-value // ticks) if upper else value // ticks)
+            return text and f'"{text}{zone}"'
+
+        return timestamp_bound
+    return lambda _value, _upper: None
+
+
+def _string_bound(value: bytes, upper: bool) -> str | None:
+    text = value.decode()
+    bound = text_above(text, _BOUND_CHARACTERS) if upper else text[:_BOUND_CHARACTERS]
+    return None if bound is None else _to_json(bound)
+
+
+def _moment(epoch_ms: int) -> str | None:
     try:
-        if pa.types.is_date32(kind):
-            return (_EPOCH + timedelta(days=value)).date().isoformat()
-        if pa.types.is_timestamp(kind):
-            whole_ms, rest = divmod(value, _TICKS_PER_MS[kind.unit])
-            moment = _EPOCH + timedelta(milliseconds=whole_ms + bool(upper and rest))
-            return moment.isoformat(timespec="milliseconds") + ("Z" if kind.tz else "")
+        return (_EPOCH + timedelta(milliseconds=epoch_ms)).isoformat(timespec="milliseconds")
     except OverflowError:  # Outside the years 1 to 9999.
         return None
-    return value if pa.types.is_integer(kind) else None
-
-
-def _json(value: object) -> str:
-    """Like `json.dumps`, which cannot write a decimal with all its digits."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{json.dumps(k)}:{_json(v)}" for k, v in value.items()) + "}"
-    return f"{value:f}" if isinstance(value, Decimal) else json.dumps(value)

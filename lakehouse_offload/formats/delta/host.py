@@ -1,9 +1,9 @@
-"""The private names of deltalake that reading relies on."""
+"""The private names of deltalake that we rely on."""
 
 from typing import Any
 
 import deltalake
-from deltalake._util import encode_partition_value
+from deltalake._util import deprecate_positional_commit_args, encode_partition_value
 from deltalake.fs import DeltaStorageHandler
 from pyarrow import fs
 
@@ -31,6 +31,12 @@ def files_ruled_out(table: deltalake.DeltaTable, predicate: Any) -> set[str]:
 def value_text(value: Any) -> str:
     """Spell a filter's value as deltalake does."""
     return encode_partition_value(value)
+
+
+def commit_arguments(positional: tuple[Any, ...], properties: Any, hooks: Any) -> tuple[Any, Any]:
+    """Return the `commit_properties` and `post_commithook_properties` of a call of `delete`."""
+    order = ("post_commithook_properties", "commit_properties")
+    return deprecate_positional_commit_args("delete", positional, properties, hooks, order)
 
 
 def filesystem_at(uri: str, storage_options: dict[str, str]) -> fs.FileSystem:

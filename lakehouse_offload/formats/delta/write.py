@@ -1,190 +1,274 @@
-"""The cases of deltalake's `write_deltalake` that can be written as aligned files at once."""
+"""Creates, appends, overwrites and deletes with our scan, our writer and our committer.
 
+Each function declines, with no row read, a write that only deltalake can make.
+"""
+
+import json
 import os
 import re
-import tempfile
+import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import deltalake
 import pyarrow as pa
-from deltalake.exceptions import DeltaError
-from deltalake.transaction import AddAction, create_table_with_add_actions
 
-from lakehouse_offload.errors import UnsupportedError
-from lakehouse_offload.formats.delta.actions import add_action
-from lakehouse_offload.formats.delta.store import TableStore
+from lakehouse_offload.errors import ConflictError, InvalidInputError, UnsupportedError
+from lakehouse_offload.filters.split import RowFilter
+from lakehouse_offload.filters.sql import DATAFUSION, parse_filter
+from lakehouse_offload.formats.delta import draft
+from lakehouse_offload.formats.delta.commit import CommitOptions
+from lakehouse_offload.formats.delta.conflicts import TableExistsError
 from lakehouse_offload.formats.delta.writer import DeltaWriter
-from lakehouse_offload.model.columns import Column, find_column
+from lakehouse_offload.model.columns import columns_by_name, schema_of
+from lakehouse_offload.model.predicate import FALSE
+from lakehouse_offload.scan.run.executor import Scan
 from lakehouse_offload.settings import Settings
+from lakehouse_offload.writing.change import Change, Operation
+from lakehouse_offload.writing.conform import members
+from lakehouse_offload.writing.edits import Edit, count_matches, edit_rows
 from lakehouse_offload.writing.files import FileLayout
+from lakehouse_offload.writing.rereading import SomeFiles
 from lakehouse_offload.writing.statistics import leaves_of
+
+MODE_NAMES = {
+    "error": "ErrorIfExists",
+    "append": "Append",
+    "overwrite": "Overwrite",
+    "ignore": "Ignore",
+}
+"""As the table's history spells them."""
+
+_TABLE_OPTIONS = (
+    "partition_by",
+    "mode",
+    "name",
+    "description",
+    "configuration",
+    "format_options",
+    "schema_mode",
+)
 
 
 @dataclass(frozen=True)
 class WriteOptions:
     """The keyword arguments of `deltalake.write_deltalake`."""
 
-    partition_by: list[str] | None
-    mode: str
-    name: str | None
-    description: str | None
-    configuration: Mapping[str, str | None] | None
-    schema_mode: str | None
-    storage_options: dict[str, str] | None
-    predicate: str | None
-    target_file_size: int | None
-    writer_properties: deltalake.WriterProperties | None
-    commit_properties: deltalake.CommitProperties | None
-    post_commithook_properties: deltalake.PostCommitHookProperties | None
+    partition_by: list[str] | None = None
+    mode: str = "error"
+    name: str | None = None
+    description: str | None = None
+    configuration: Mapping[str, str | None] | None = None
+    format_options: Mapping[str, str] | None = None
+    schema_mode: str | None = None
+    storage_options: dict[str, str] | None = None
+    predicate: str | None = None
+    target_file_size: int | None = None
+    writer_properties: deltalake.WriterProperties | None = None
+    commit_properties: deltalake.CommitProperties | None = None
+    post_commithook_properties: deltalake.PostCommitHookProperties | None = None
+    session_config: Any = None
+
+    def given(self, names: Iterable[str] | None = None) -> dict[str, Any]:
+        """Return the arguments that are set. Older releases of deltalake do not know them all."""
+        return {n: vars(self)[n] for n in names or vars(self) if vars(self)[n] is not None}
+
+    def for_commit(self) -> CommitOptions:
+        parameters = {} if self.predicate is None else {"predicate": self.predicate}
+        return CommitOptions(
+            parameters, {}, self.commit_properties, self.post_commithook_properties
+        )
 
 
-def write_new_table(
-    uri: str, rows: pa.RecordBatchReader, options: WriteOptions, settings: Settings
+def create_table(
+    uri: str,
+    rows: pa.RecordBatchReader,
+    options: WriteOptions,
+    settings: Settings,
+    write_again: Callable[[pa.RecordBatchReader], None],
 ) -> bool:
-    """Create the table with its rows in one commit; or read no row and return False."""
-    if options.predicate or options.mode not in ("error", "append", "overwrite", "ignore"):
+    """Create the table with its rows in one commit.
+
+    If another writer is first with a table that our files do not fit, `write_again` gets the rows.
+    """
+    if not re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/", uri):
+        uri = Path(os.path.abspath(os.path.expanduser(uri))).as_uri()
+    with draft.drafted(None, rows.schema, options.given(_TABLE_OPTIONS)) as table:
+        writer = DeltaWriter.creating(uri, options.storage_options or {}, table, settings)
+    if not _takes_rows(writer, removes=False, copies=False):
         return False
-    with tempfile.TemporaryDirectory() as folder:
-        model = _model(folder, rows.schema, options.partition_by, options.configuration)
-        if model is None or not _can_be_created(model, f"{folder}/again", options):
-            return False
-        writer = DeltaWriter(model, settings)
-        is_uri = re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/", uri)
-        root = TableStore(uri, {}).root if is_uri else os.path.abspath(os.path.expanduser(uri))
-        writer.data_folder, writer.storage_options = root, options.storage_options or {}
-        if writer.source.column_mapping != "none" or not _can_write(writer, removes_rows=False):
-            return False
-        _create(uri, model, _written(writer, rows, options), options)
+    change, commit = _written(writer, rows, options, settings)
+    try:
+        writer.commit(change, commit)
+    except TableExistsError:
+        try:
+            written = SomeFiles(writer.source, writer.tasks_of(change.added))
+            given = columns_by_name(rows.schema)
+            batches = (
+                pa.record_batch(members(batch.to_struct_array(), given), schema=rows.schema)
+                for batch in Scan(written, writer.source.columns).batches()
+            )
+            write_again(pa.RecordBatchReader.from_batches(rows.schema, batches))
+        finally:
+            writer.discard(change.added)
+    except ConflictError:
+        writer.discard(change.added)
+        raise
     return True
 
 
-def write_to_table(
+def write_rows(
     table: deltalake.DeltaTable,
     rows: pa.RecordBatchReader,
     options: WriteOptions,
     settings: Settings,
 ) -> bool:
-    """Append or overwrite; or read no row and return False."""
-    if options.predicate or options.mode not in ("append", "overwrite"):
-        return False
+    """Append or overwrite. The names in `rows` are spelt as the table spells them."""
     writer = DeltaWriter(table, settings)
-    if not (_keeps_metadata(table, options) and _can_write(writer, options.mode == "overwrite")):
+    removes = options.mode == "overwrite"
+    copies = removes and options.predicate is not None
+    if not _takes_rows(writer, removes, copies):
         return False
-    with tempfile.TemporaryDirectory() as folder:
-        model = _model(folder, rows.schema)
-        if model is None or (options.schema_mode and model.schema() != table.schema()):
+    known = schema_of(writer.source.columns)
+    if options.schema_mode is None:
+        draft.require_same_names(rows.schema, known)
+    if (
+        options.schema_mode is not None
+        or options.partition_by not in (None, list(writer.source.partition_columns))
+        or draft.shape(pa.struct(rows.schema)) != draft.shape(pa.struct(known))
+    ):
+        before = writer.metadata
+        with draft.drafted(before, rows.schema, options.given(_TABLE_OPTIONS)) as changed:
+            writer.adopt(changed)
+        if not _takes_rows(writer, removes, copies):
             return False
-        if _shape(DeltaWriter(model, settings).source.columns) != _shape(writer.source.columns):
-            return False
-    table.create_write_transaction(
-        [*_written(writer, rows, options)],
-        options.mode,
-        table.schema(),
-        list(writer.source.partition_columns),
-        commit_properties=options.commit_properties,
-        post_commithook_properties=options.post_commithook_properties,
-    )
+        if copies and options.schema_mode == "overwrite" and not writer.metadata.extends(before):
+            raise InvalidInputError(
+                'with a predicate, schema_mode="overwrite" can only add columns: '
+                "the rows that stay would not fit another schema or partitioning"
+            )
+    change, commit = _written(writer, rows, options, settings)
+    _commit(writer, change, commit)
     return True
 
 
-def _model(
-    folder: str,
-    schema: pa.Schema,
-    partition_by: list[str] | None = None,
-    configuration: Mapping[str, str | None] | None = None,
-) -> deltalake.DeltaTable | None:
-    """Have deltalake make an empty local table, and so apply its own checks and type rules."""
-    try:
-        deltalake.write_deltalake(
-            f"{folder}/model",
-            pa.RecordBatchReader.from_batches(schema, []),
-            partition_by=partition_by,
-            configuration=configuration,
-        )
-    except Exception:  # It raises the same again, about the real table.
+def delete_rows(
+    table: deltalake.DeltaTable, options: WriteOptions, settings: Settings
+) -> dict[str, int] | None:
+    """Delete the rows that match `options.predicate`, or all, and return deltalake's metrics."""
+    started = time.monotonic()
+    writer = DeltaWriter(table, settings)
+    copies = options.predicate is not None
+    if not _can_commit(writer) or writer.metadata.rule(adds=False, removes=True, copies=copies):
         return None
-    return deltalake.DeltaTable(f"{folder}/model")
+    commit, row_filter = options.for_commit(), _filter(writer, options)
+    edit = _edit(writer, row_filter, (), options, settings)
+    with _discarding(writer, edit):
+        metrics = {
+            "num_added_files": len(edit.added),
+            "num_removed_files": len(edit.removed),
+            "num_deleted_rows": edit.rows_deleted,
+            "num_copied_rows": edit.rows_copied,
+            "execution_time_ms": (elapsed_ms := round(1000 * (time.monotonic() - started))),
+            "scan_time_ms": (scan_ms := round(1000 * edit.search_seconds)),
+            "rewrite_time_ms": elapsed_ms - scan_ms,
+        }
+    if edit.removed or (commit.properties and commit.properties.app_transactions):
+        change = edit.change(_new_stem(), Operation.DELETE, row_filter.predicate)
+        _commit(writer, change, replace(commit, metrics=metrics))
+    return metrics
 
 
-def _can_be_created(model: deltalake.DeltaTable, folder: str, options: WriteOptions) -> bool:
-    """deltalake is stricter about table properties when it is given finished files."""
-    try:
-        _create(folder, model, [], replace(options, storage_options=None))
-    except DeltaError:
-        return False
-    return True
-
-
-def _create(
-    uri: str, model: deltalake.DeltaTable, actions: list[AddAction], options: WriteOptions
-) -> None:
-    create_table_with_add_actions(
-        uri,
-        model.schema(),
-        actions,
-        partition_by=options.partition_by,
-        name=options.name,
-        description=options.description,
-        configuration=options.configuration,
-        storage_options=options.storage_options,
-        commit_properties=options.commit_properties,
-        post_commithook_properties=options.post_commithook_properties,
-    )
-
-
-def _keeps_metadata(table: deltalake.DeltaTable, options: WriteOptions) -> bool:
-    metadata = table.metadata()
-    kept_partitioning = [] if options.schema_mode == "overwrite" else metadata.partition_columns
-    partition_by = kept_partitioning if options.partition_by is None else options.partition_by
-    return (
-        partition_by == metadata.partition_columns
-        and options.schema_mode in (None, "merge", options.mode == "overwrite" and "overwrite")
-        and options.name in (None, metadata.name)
-        and options.description in (None, metadata.description)
-        and (options.configuration or {}).items() <= metadata.configuration.items()
-    )
-
-
-def _can_write(writer: DeltaWriter, removes_rows: bool) -> bool:
-    source = writer.source
+def _can_commit(writer: DeltaWriter) -> bool:
     try:
         _ = writer.store
     except UnsupportedError:
         return False
-    keys = (find_column(source.columns, (name,)) for name in source.partition_columns)
-    return not (
-        writer.refusal()
-        or writer.rule(removes_rows)
-        or len(source.partition_columns) == len(source.columns)
-        or any(key.children or key.type in (pa.binary(), pa.null()) for key in keys)
-        or (removes_rows and any(map(writer.file_refusal, source.tasks())))
-    )
+    return not writer.refusal()
 
 
-def _shape(columns: Sequence[Column], named: bool = True) -> dict[Any, Any]:
-    """Return names and types, without order, nullability or metadata."""
-    return {
-        column.name if named else position: (
-            column.type.id,
-            _shape(column.children, pa.types.is_struct(column.type)) or column.type,
-        )
-        for position, column in enumerate(columns)
-    }
+def _takes_rows(writer: DeltaWriter, removes: bool, copies: bool) -> bool:
+    rule = writer.metadata.rule(adds=True, removes=removes, copies=copies)
+    return _can_commit(writer) and not rule and not writer.new_rows_refusal()
+
+
+def _filter(writer: DeltaWriter, options: WriteOptions) -> RowFilter:
+    text = options.predicate
+    return RowFilter() if text is None else parse_filter(writer.source, text, DATAFUSION)
 
 
 def _written(
-    writer: DeltaWriter, rows: pa.RecordBatchReader, options: WriteOptions
-) -> list[AddAction]:
-    files = writer.write(rows, f"part-{uuid.uuid4()}", layout=_layout(writer, options))
-    return [add_action(new, writer.data_folder, writer.configuration, True) for new in files]
+    writer: DeltaWriter, rows: pa.RecordBatchReader, options: WriteOptions, settings: Settings
+) -> tuple[Change, CommitOptions]:
+    """Write the files of an append, an overwrite or a new table."""
+    commit, row_filter = options.for_commit(), _filter(writer, options)
+    replaced = row_filter if options.mode == "overwrite" else RowFilter(FALSE)
+    batches = draft.converted(rows, schema_of(writer.source.columns))
+    edit = _edit(writer, replaced, batches, options, settings)
+    if options.predicate is not None:
+        with _discarding(writer, edit):
+            tasks = writer.tasks_of(edit.appended)
+            found = count_matches(writer.source, tasks, row_filter.predicate, row_filter.residual)
+            if strays := edit.rows_written - sum(found.values()):
+                raise InvalidInputError(
+                    f"{strays:,} of the new rows do not match the predicate {options.predicate!r}"
+                )
+    parameters = {**commit.parameters, "mode": MODE_NAMES[options.mode]}
+    if writer.is_partitioned:
+        parameters["partitionBy"] = json.dumps(writer.source.partition_columns)
+    operation = Operation.APPEND if options.mode == "append" else Operation.OVERWRITE
+    return (
+        edit.change(_new_stem(), operation, replaced.predicate),
+        replace(commit, parameters=parameters, metrics={"num_added_rows": edit.rows_written}),
+    )
+
+
+def _edit(
+    writer: DeltaWriter,
+    removed: RowFilter,
+    rows: Iterable[pa.RecordBatch],
+    options: WriteOptions,
+    settings: Settings,
+) -> Edit:
+    return edit_rows(
+        writer,
+        _new_stem,
+        removed.predicate,
+        residual=removed.residual,
+        rows=rows,
+        settings=settings,
+        layout=_layout(writer, options),
+    )
+
+
+@contextmanager
+def _discarding(writer: DeltaWriter, edit: Edit) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        writer.discard(edit.added)
+        raise
+
+
+def _commit(writer: DeltaWriter, change: Change, options: CommitOptions) -> None:
+    try:
+        writer.commit(change, options)
+    except ConflictError:
+        writer.discard(change.added)
+        raise
+
+
+def _new_stem() -> str:
+    return f"part-{uuid.uuid4()}"
 
 
 def _layout(writer: DeltaWriter, options: WriteOptions) -> FileLayout:
     properties = options.writer_properties or deltalake.WriterProperties()
-    default = writer.configuration.get("delta.parquet.compression.codec", "snappy")
+    default = writer.metadata.configuration.get("delta.parquet.compression.codec", "snappy")
     codec, _, level = (properties.compression or default).rstrip(")").partition("(")
     layout = writer.layout_with(codec)
 

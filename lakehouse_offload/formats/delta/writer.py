@@ -1,60 +1,40 @@
-"""Where a Delta table wants new files, and how to commit them without doubling a row."""
+"""Where and how a Delta table wants new files, and the actions that commit them."""
 
-import json
-import re
-import time
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import deltalake
 import pyarrow as pa
 import pyarrow.parquet as pq
-from deltalake.transaction import AddAction, CommitProperties, RemoveAction, Transaction
 
 from lakehouse_offload.errors import (
     ConflictError,
+    OffloadError,
     UnknownOutcomeError,
     UnreadableError,
     UnsupportedError,
 )
-from lakehouse_offload.formats.delta.actions import add_action, can_be_removed, partition_texts
-from lakehouse_offload.formats.delta.history import (
-    PartitionValues,
-    commit_text,
-    logged_names,
-    logged_partition_values,
-)
+from lakehouse_offload.formats.delta.actions import add_lines, partition_texts, remove_line
+from lakehouse_offload.formats.delta.commit import CommitOptions, Committer
+from lakehouse_offload.formats.delta.conflicts import Base
+from lakehouse_offload.formats.delta.history import Action, live_adds, logged_names
 from lakehouse_offload.formats.delta.host import storage_options_of
+from lakehouse_offload.formats.delta.metadata import TableMetadata
 from lakehouse_offload.formats.delta.source import DeltaFileTask, DeltaSource, reading_log
+from lakehouse_offload.formats.delta.store import TableStore
 from lakehouse_offload.model.columns import Column, find_column
+from lakehouse_offload.model.predicate import TRUE
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.writing.change import Change, StaleFilesError, commit_attempts
+from lakehouse_offload.writing.change import Change, NewFile, Operation
 from lakehouse_offload.writing.files import FileLayout, codec_named, size_setting
 from lakehouse_offload.writing.outputs import OutputStore, store_for_delta
 from lakehouse_offload.writing.partitions import Partition
 from lakehouse_offload.writing.table import TableWriter, for_rewriting
 
-# Moving rows between files upsets none of these, and deltalake can commit under each.
-_REWRITABLE_FEATURES = {
-    "appendOnly",
-    "changeDataFeed",
-    "checkConstraints",
-    "columnMapping",
-    "deletionVectors",
-    "domainMetadata",
-    "generatedColumns",
-    "inCommitTimestamp",
-    "invariants",
-    "timestampNtz",
-    "v2Checkpoint",
-    "vacuumProtocolCheck",
-    "variantType",
-    "variantType-preview",
-}
-_RULE_KEYS = (b"delta.invariants", b"delta.generationExpression")
 _FILE_BYTES = 100 << 20
 
 
@@ -72,27 +52,53 @@ class DeltaWriter(TableWriter):
 
     def __init__(self, table: deltalake.DeltaTable, settings: Settings) -> None:
         self.source = DeltaSource(table, for_rewriting(settings))
-        metadata = table.metadata()
-        self.table_id = str(metadata.id)
+        self.metadata = TableMetadata.of(table)
+        """What new files are written for."""
+        self.table_id = self.metadata.action["id"]
         self.data_folder = self.source.root
         self.is_partitioned = bool(self.source.partition_columns)
-        self.configuration: dict[str, str] = metadata.configuration
-        self.storage_options = storage_options_of(table)
-        self._protocol = table.protocol()
+        self._base = Base(table.table_uri, storage_options_of(table), self.source, self.metadata)
         self._table = table
+        self._adds_say_more = self.is_partitioned or "deletionVectors" in (
+            self.metadata.protocol.get("readerFeatures", ())
+        )
+
+    @classmethod
+    def creating(
+        cls,
+        uri: str,
+        storage_options: dict[str, str],
+        draft: deltalake.DeltaTable,
+        settings: Settings,
+    ) -> "DeltaWriter":
+        """Return a writer whose commit creates a table at `uri` that is like the empty `draft`."""
+        writer = cls(draft, settings)
+        source = writer.source
+        source.store, source.version = TableStore(uri, storage_options), -1
+        writer.data_folder = source.name = source.root = source.store.root
+        writer._base = Base(uri, storage_options, source, None)
+        return writer
+
+    def adopt(self, draft: deltalake.DeltaTable) -> None:
+        """Write for the schema, partitioning and protocol of `draft`, and commit them too."""
+        self.metadata = TableMetadata.of(draft)
+        drafted = DeltaSource(draft, self.source.settings)
+        self.source.columns = drafted.columns
+        self.source.partition_columns = drafted.partition_columns
+        self.is_partitioned = bool(drafted.partition_columns)
 
     @cached_property
     def store(self) -> OutputStore:
-        return store_for_delta(self.data_folder, self.storage_options, self.source.settings)
+        return store_for_delta(self.data_folder, self._base.storage_options, self.source.settings)
 
     @cached_property
     def layout(self) -> FileLayout:
-        codec = self.configuration.get("delta.parquet.compression.codec")
+        codec = self.metadata.configuration.get("delta.parquet.compression.codec")
         return self.layout_with(codec or self._codec_in_use())
 
     @property
     def file_bytes(self) -> int:
-        return size_setting(self.configuration, "delta.targetFileSize") or _FILE_BYTES
+        return size_setting(self.metadata.configuration, "delta.targetFileSize") or _FILE_BYTES
 
     def layout_with(self, codec: str) -> FileLayout:
         return FileLayout(
@@ -106,128 +112,109 @@ class DeltaWriter(TableWriter):
         )
 
     def refusal(self) -> str | None:
-        features = set(self._protocol.writer_features or ())
-        if self._protocol.min_writer_version == 6:
-            features.add("identityColumns")
-        if unknown := sorted(features - _REWRITABLE_FEATURES):
-            return f"a rewrite could not honour the Delta writer feature {', '.join(unknown)}"
-        if self._protocol.min_writer_version > 7:
-            return f"it needs Delta writer version {self._protocol.min_writer_version}"
-        if re.search(r'[tT]ype":"variant"', self._table.schema().to_json()):
-            return "it has a variant column"
-        return None
+        # In both cases other writers do not rely on the store to refuse a second file of one name.
+        if self.data_folder.startswith("s3:") and self._option("aws_s3_locking_provider"):
+            return "its commits go through a locking provider"
+        if self.data_folder.startswith("/") and self._option("mount_allow_unsafe_rename") == "true":
+            return "MOUNT_ALLOW_UNSAFE_RENAME says that its filesystem has no hard links"
+        return self.metadata.refusal()
 
-    def rule(self, removes_rows: bool) -> str | None:
-        """Name a rule of the table that a change of rows made here would not be checked against."""
-        if any(key.lower().startswith("delta.constraints.") for key in self.configuration):
-            return "constraints"
-        if any(map(_has_rule, self.source.columns)):
-            return "invariants or generated columns"
-        for key in ("delta.appendOnly", "delta.enableChangeDataFeed") if removes_rows else ():
-            if self.configuration.get(key, "").lower() == "true":
-                return key
-        return None
-
-    def row_change_refusal(self) -> str | None:
-        if reason := self.refusal():
-            return reason
-        if rule := self.rule(removes_rows=True):
-            return f"the change would bypass its {rule}"
-        if "delta.setTransactionRetentionDuration" in self.configuration:
-            return "delta.setTransactionRetentionDuration would make it forget its last flush"
-        options = {key.lower().removeprefix("aws_"): v for key, v in self.storage_options.items()}
-        if str(options.get("s3_allow_unsafe_rename")).lower() == "true":
-            return "with AWS_S3_ALLOW_UNSAFE_RENAME, one commit may overwrite another"
+    def new_rows_refusal(self) -> str | None:
+        """Say why we cannot give new rows their partitions, if that is so."""
         keys = [find_column(self.source.columns, (n,)) for n in self.source.partition_columns]
         if any(key.children or key.type in (pa.binary(), pa.null()) for key in keys):
             return "readers differ on how the values of one of its partition columns are spelt"
         return "it has only partition columns" if len(keys) == len(self.source.columns) else None
 
+    def row_change_refusal(self) -> str | None:
+        if reason := self.refusal():
+            return reason
+        if rule := self.metadata.rule(adds=True, removes=True, copies=True):
+            return f"the change would bypass its {rule}"
+        if "delta.setTransactionRetentionDuration" in self.metadata.configuration:
+            return "delta.setTransactionRetentionDuration would make it forget its last flush"
+        if (
+            self.data_folder.startswith("s3:")
+            and self._option("aws_s3_allow_unsafe_rename") == "true"
+        ):
+            return "with AWS_S3_ALLOW_UNSAFE_RENAME, one commit may overwrite another"
+        return self.new_rows_refusal()
+
     def file_refusal(self, task: FileTask) -> str | None:
-        assert isinstance(task, DeltaFileTask)
-        if task.has_deletion_vector:
-            return "the file has a deletion vector, which deltalake cannot name in a removal"
-        if not can_be_removed(task.log_path):
-            return "the log spells the file's path in a way that deltalake cannot repeat"
         return None
 
     def partition_of(self, task: FileTask) -> Partition:
-        assert isinstance(task, DeltaFileTask)
-        return _partition(self._logged_values[task.log_path] if self.is_partitioned else {})
+        # Readers differ on empty strings, binaries and time zones, so nothing is spelt anew.
+        return _partition(self._add_of(task)["partitionValues"])
+
+    def tasks_of(self, files: Sequence[NewFile]) -> list[FileTask]:
+        """Return tasks by which `source` reads files of new rows before they are committed."""
+        constants = {}
+        for name, key in zip(self.source.partition_columns, self._partition_names, strict=True):
+            texts = pa.array([new.partition.value[key] for new in files], pa.string())
+            constants[name,] = texts.cast(find_column(self.source.columns, (name,)).type)
+        return [
+            FileTask(
+                new.file.location,
+                new.file.size_bytes,
+                new.file.row_count,
+                constants={path: values[number] for path, values in constants.items()},
+            )
+            for number, new in enumerate(files)
+        ]
 
     def marker(self, name: str) -> int | None:
         return self._table.transaction_version(name)
 
-    def commit(self, change: Change) -> None:
-        obstacle = self.refusal() or next(filter(None, map(self.file_refusal, change.removed)), "")
-        if change.changes_rows and (rule := self.rule(bool(change.removed))):
-            obstacle = f"the change would bypass its {rule}"
-        if obstacle:
-            raise UnsupportedError(f"cannot commit to {self.source.name}: {obstacle}")
-        actions = self._actions(change)
-        properties = CommitProperties(
-            custom_metadata={"offloadCommit": change.stem, "isBlindAppend": False},
-            max_commit_retries=0,
-            app_transactions=[Transaction(*change.marker)] if change.marker else None,
-        )
-        for _ in commit_attempts(self.source.name):
-            head = reloaded(self._table)
-            self._check_unchanged(DeltaWriter(head, self.source.settings), change)
-            try:
-                partition_by = list(self.source.partition_columns)
-                head.create_write_transaction(
-                    actions, "append", head.schema(), partition_by, commit_properties=properties
-                )
-                return
-            except Exception as error:
-                # With retries off there is one version that this commit can have become.
-                winner = commit_text(self.source, head.version() + 1)
-                if not winner:
-                    raise UnknownOutcomeError(
-                        f"the store did not confirm the commit to {self.source.name}: {error}; "
-                        "the new files were kept in case it takes effect"
-                    ) from error
-                if f'"{change.stem}"'.encode() in winner:
-                    return
+    def commit(self, change: Change, options: CommitOptions | None = None) -> None:
+        """An error that is neither a conflict nor an unknown outcome deletes the added files."""
+        try:
+            if obstacle := self.refusal() or self._bypassed_rule(change):
+                raise UnsupportedError(f"cannot commit to {self.source.name}: {obstacle}")
+            configuration, changes_rows = self.metadata.configuration, change.changes_rows
+            lines = [*add_lines(change.added, self.data_folder, configuration, changes_rows)]
+            for task in change.removed:
+                assert isinstance(task, DeltaFileTask)
+                lines.append(remove_line(task, self._add_of(task), changes_rows))
+            committer = Committer(self._base, self.metadata, self.store)
+            committer.commit(change, lines, options or CommitOptions())
+        except (ConflictError, UnknownOutcomeError):
+            raise
+        except OffloadError:
+            self.discard(change.added)
+            raise
 
     def folders(self) -> list[str]:
         return [self.data_folder]
 
     def referenced_names(self) -> set[str]:
-        return logged_names(self.source)
+        return logged_names(self.source.store)
 
-    def _actions(self, change: Change) -> list[AddAction | RemoveAction]:
-        now_ms = time.time_ns() // 10**6
-        actions: list[AddAction | RemoveAction] = [
-            add_action(new, self.data_folder, self.configuration, change.changes_rows)
-            for new in change.added
-        ]
-        for task in change.removed:
-            assert isinstance(task, DeltaFileTask)
-            path, values = unquote(task.log_path), self.partition_of(task).value
-            actions.append(RemoveAction(path, change.changes_rows, now_ms, task.size_bytes, values))
-        return actions
+    def _bypassed_rule(self, change: Change) -> str | None:
+        rule = change.changes_rows and self.metadata.rule(
+            adds=bool(change.added) and change.operation != Operation.DELETE,
+            removes=bool(change.removed),
+            copies=bool(change.removed and change.added) and change.read != TRUE,
+        )
+        return f"the change would bypass its {rule}" if rule else None
 
-    def _check_unchanged(self, head: "DeltaWriter", change: Change) -> None:
-        name = change.marker[0] if change.marker else None
-        if (
-            (change.changes_rows and head.source.version != self.source.version)
-            or (name and head.marker(name) != self.marker(name))
-            or head._definition() != self._definition()
-        ):
-            raise ConflictError(f"another writer changed {self.source.name} first")
-        whole = {task.location for task in head.source.tasks() if not head.file_refusal(task)}
-        if stale := {task.location for task in change.removed} - whole:
-            raise StaleFilesError(stale)
+    def _option(self, name: str) -> str:
+        """Return a storage option in lower case. deltalake also looks in the environment."""
+        options = {**os.environ, **self._base.storage_options}
+        names = (name, name.removeprefix("aws_"))
+        return next(
+            (str(v).lower() for k, v in reversed(options.items()) if k.lower() in names), ""
+        )
 
-    def _definition(self) -> object:
-        mapping, partitioning = self.source.column_mapping, self.source.partition_columns
-        schema = json.loads(self._table.schema().to_json())
-        return self.table_id, schema, mapping, partitioning, self.refusal()
+    def _add_of(self, task: FileTask) -> Action:
+        """Reading the log again is needed only for partition values and deletion vectors."""
+        assert isinstance(task, DeltaFileTask)
+        return self._adds[task.log_path] if self._adds_say_more else {"partitionValues": {}}
 
     @cached_property
-    def _logged_values(self) -> dict[str, PartitionValues]:
-        return logged_partition_values(self.source)
+    def _adds(self) -> dict[str, Action]:
+        paths = [task.log_path for task in self.source.tasks()]
+        return live_adds(self.source.store, self.source.version, paths)
 
     def _codec_in_use(self) -> str:
         """A Delta table seldom names its codec, so follow its largest file."""
@@ -246,28 +233,29 @@ class DeltaWriter(TableWriter):
         return [batch.column(name) for name in self.source.partition_columns]
 
     def _partitions(self, keys: Sequence[pa.Array]) -> list[Partition]:
-        names = self._stored_partition_names
+        names = self._partition_names
         rows = zip(*map(partition_texts, keys), strict=True) if keys else [()]
         return [_partition(dict(zip(names, row, strict=True))) for row in rows]
 
     def _new_location(self, name: str, partition: Partition | None) -> str:
         if partition is None:
             return f"{self.data_folder}/{name}"
-        values = ((column, partition.value.get(column)) for column in self._stored_partition_names)
-        folders = (
-            f"{quote(column, safe='')}={quote(text or '__HIVE_DEFAULT_PARTITION__', safe='')}"
-            for column, text in values
-        )
+        folders = [_folder(column, partition.value.get(column)) for column in self._partition_names]
         return "/".join([self.data_folder, *folders, name])
 
     @cached_property
-    def _stored_partition_names(self) -> list[str]:
+    def _partition_names(self) -> list[str]:
+        """As the log has them, which under column mapping is by their physical names."""
         names = self.source.partition_columns
         return [find_column(self.source.columns, (name,)).stored_names[0] for name in names]
 
 
-def _partition(values: PartitionValues) -> Partition:
+def _partition(values: dict[str, str | None]) -> Partition:
     return Partition(frozenset(values.items()), values)
+
+
+def _folder(column: str, text: str | None) -> str:
+    return f"{quote(column, safe='')}={quote(text or '__HIVE_DEFAULT_PARTITION__', safe='')}"
 
 
 def _as_stored(column: Column) -> Column:
@@ -275,8 +263,3 @@ def _as_stored(column: Column) -> Column:
     field_id = (column.field.metadata or {}).get(b"delta.columnMapping.id")
     children = tuple(map(_as_stored, column.children))
     return replace(column, field_id=field_id and int(field_id), children=children)
-
-
-def _has_rule(column: Column) -> bool:
-    metadata = column.field.metadata or {}
-    return any(key in metadata for key in _RULE_KEYS) or any(map(_has_rule, column.children))
