@@ -3,11 +3,13 @@
 import hashlib
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.filters import sql
 from lakehouse_offload.filters.split import RowFilter
+from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.source import Source
 from lakehouse_offload.rowstore.definition import Committed, Definition
 from lakehouse_offload.rowstore.flush import FlushReport, SetAsideError, flush
@@ -110,6 +112,10 @@ class LiveTableOperations(TableOperations):
     @abstractmethod
     def record(self, definition: Definition | None) -> None:
         """Commit the table property that describes its row objects, or remove it."""
+
+    def input_columns(self, source: Source) -> Sequence[Column]:
+        """Return a snapshot's columns, with the defaults that a new row gets."""
+        return source.columns
 
     def places(self) -> tuple[str, ...]:
         """Return what tells the table from a copy that has the same id."""

@@ -136,11 +136,12 @@ def resolve_rows(table: Any, *, keep: bool) -> None:
         raise InvalidInputError(f"{committed.source.name} has no pending rows that are in doubt")
     if keep:
         accept(committed, read_lineage(objects_of(committed)))
-    if moved := committed.moved:
-        here = replace(moved, places=operations.places())
-        # Rows that are not kept stay open to writes: the original may only be out of sight.
-        operations.record(here if keep else None)
+    if committed.moved and keep:
+        operations.record(here := replace(committed.moved, places=operations.places()))
         _note_whereabouts(operations, here)
+    elif committed.moved:
+        # The rows stay open, and under the original's name: it may only be out of sight.
+        operations.record(None)
     elif not keep:
         set_aside(objects_of(committed), Break.UNKNOWN)
     operations.refresh()
@@ -155,6 +156,7 @@ def _writable(operations: LiveTableOperations) -> Committed:
     committed = _current(operations, to_write=True)
     if committed.ended_by not in (None, Break.REPLACED):
         if ended := operations.latest().definition:
+            _note_whereabouts(operations, ended)
             _create(operations, replace(ended, generation=uuid.uuid4().hex))
         committed = _current(operations, to_write=True)
     return committed

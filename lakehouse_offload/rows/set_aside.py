@@ -18,7 +18,7 @@ from lakehouse_offload.formats.tables import find_catalog, live_operations_of
 from lakehouse_offload.rows.registry import Registration, Registry, needing_ceph
 from lakehouse_offload.rowstore.definition import Committed
 from lakehouse_offload.rowstore.fields import key_columns, row_schema
-from lakehouse_offload.rowstore.lineage import UndecidedRowsError, read_lineage, verified
+from lakehouse_offload.rowstore.lineage import read_lineage, verified
 from lakehouse_offload.rowstore.objects import RowObjects
 from lakehouse_offload.rowstore.selection import Selection, all_records
 from lakehouse_offload.settings import Settings
@@ -117,11 +117,11 @@ def set_aside_of(operations: LiveTableOperations) -> Iterator[RowObjects]:
     """Yield the earlier row objects of a table, and of a table that had its name."""
     latest = operations.latest()
     settings, name = operations.settings, latest.source.name
-    pool = settings.pool or (latest.definition and latest.definition.pool)
+    pool = settings.pool or (latest.definition.pool if latest.definition else None)
     if not (entries := _entries(settings, pool)):
         return
     active = operations.latest().definition
-    with suppress(UndecidedRowsError):
+    with suppress(OffloadError):  # Rows that are in doubt or out of reach still count as its own.
         active = verified(operations.latest(), operations.latest).definition
     catalog, places = operations.catalog(), set(operations.places())
     for entry in entries:
@@ -131,6 +131,7 @@ def set_aside_of(operations: LiveTableOperations) -> Iterator[RowObjects]:
         is_own = definition.table_id == latest.table_id and (
             places.intersection(definition.places) if places else is_here
         )
+        is_own = is_own or definition == latest.definition
         if is_own or (is_here and entry.name == name and not _may_have(catalog, entry)):
             yield RowObjects(definition, settings, name)
 
@@ -163,7 +164,18 @@ def _find(
     latest = None
     if isinstance(table, str | os.PathLike):
         name, listing, settings = find_catalog(os.fspath(table), catalog, properties or {})
-        found = [rows for rows in unclaimed_in(listing, settings) if rows.table_name == name]
+        named = [entry for entry in _entries(settings, settings.pool) if entry.name == name]
+        if named and id is None and all(entry.catalog_id != listing.id for entry in named):
+            raise InvalidInputError(
+                f"the rows of {name} were enabled in another catalog or store, where the table may "
+                "still be in use; if it is not, give the id of its rows: "
+                + ", ".join(entry.definition.generation for entry in named)
+            )
+        found = [
+            RowObjects(entry.definition, settings, name)
+            for entry in named
+            if (id or entry.catalog_id == listing.id) and not _may_have(listing, entry)
+        ]
     else:
         operations = live_operations_of(table)
         latest = operations.latest()

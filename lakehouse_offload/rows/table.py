@@ -39,7 +39,7 @@ class MissingRowError(InvalidInputError, LookupError):
 class _Schema:
     """One commit of the table, ready for calls."""
 
-    def __init__(self, committed: Committed) -> None:
+    def __init__(self, committed: Committed, operations: LiveTableOperations) -> None:
         self.committed = committed
         self.source, self.flushed = committed.source, committed.flushed
         if (definition := committed.definition) is None:
@@ -51,6 +51,7 @@ class _Schema:
         self.objects = RowObjects(definition, self.source.settings, self.source.name)
         self.object_count = definition.objects
         self.key = key_columns(definition, self.source)
+        self.input_columns = operations.input_columns(self.source)
         self.key_layout = row_layout(self.key)
         self.row_layout = row_layout(self.source.columns)
 
@@ -75,7 +76,7 @@ class Rows:
         self._load = load
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
-        self._schema = _Schema(load())
+        self._schema = _Schema(load(), operations)
         self._loaded = operations.position(), time.monotonic()
         self._schema.objects.find(0)
 
@@ -153,7 +154,7 @@ class Rows:
         given = as_rows(rows)
 
         def put(schema: _Schema) -> None:
-            batches = whole_rows(given, schema.source.columns, schema.key)
+            batches = whole_rows(given, schema.input_columns, schema.key)
             self._put(schema, batches, schema.row_layout)
 
         self._attempt(put)
@@ -183,7 +184,7 @@ class Rows:
         with self._lock:
             loaded = self._operations.position(), time.monotonic()
             if (committed := self._load()) is not self._schema.committed:
-                self._schema = _Schema(committed)
+                self._schema = _Schema(committed, self._operations)
             self._loaded = loaded
             return self._schema
 

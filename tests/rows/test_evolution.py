@@ -136,3 +136,11 @@ def test_an_old_handle_keeps_its_columns_or_says_why_not(tmp_path, cluster):
     assert by_id(old.scan(selected_fields=("id", "part")).to_arrow())[0]["part"] == "moved"
     with pytest.raises(lo.ConflictError, match=r"'text' .* load the table again"):
         old.scan().to_arrow()
+
+
+def test_a_column_that_is_left_out_gets_its_write_default(iceberg):
+    rows = lo.enable_rows(iceberg.offloaded(), "id")
+    rows.table.update_schema().add_column("size", StringType(), default_value="old").commit()
+    rows.table.update_schema().set_default_value("size", "new").commit()
+    rows.upsert([ROW])
+    assert rows.get({"id": 1})["size"] == "new"

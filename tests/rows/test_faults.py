@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
+from lakehouse_offload.rowstore import flush
 from lakehouse_offload.rowstore.objects import NAMESPACE
 from tests.lakes import DeltaLake, numbered
 from tests.rows import processes
@@ -43,6 +44,29 @@ def test_writers_and_two_flushers_in_separate_processes(lake, cluster, tmp_path)
     rows.flush()
     assert by_id(lake.rows()) == wanted
     assert first.to_table()["a"].to_pylist() == [0] * 6
+
+
+@pytest.mark.parametrize(("appended", "attempts"), [(99, 1), (50, 2)])
+def test_a_flush_writes_again_only_if_one_of_its_keys_was_appended(
+    lake, rows, monkeypatch, appended, attempts
+):
+    rows.update({"id": 1}, {"text": "pending"})
+    rows.upsert([{"id": 50, "text": "pending"}])
+    wanted, edits, edit_rows = (
+        by_id(numbered(appended, appended + 1)) | current(lake),
+        [],
+        flush.edit_rows,
+    )
+
+    def overtaken(*arguments, **options):
+        edits.append(edit_rows(*arguments, **options))
+        if len(edits) == 1:
+            lake.append(numbered(appended, appended + 1))
+        return edits[-1]
+
+    monkeypatch.setattr(flush, "edit_rows", overtaken)
+    rows.flush()
+    assert (len(edits), by_id(lake.rows())) == (attempts, wanted)
 
 
 KILLED_AFTER = [

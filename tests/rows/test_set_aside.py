@@ -2,6 +2,7 @@
 
 import shutil
 import time
+import uuid
 from datetime import timedelta
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from pyiceberg.table.update import RemoveSnapshotRefUpdate
 
 import lakehouse_offload as lo
 from lakehouse_offload.ceph.connection import connect
-from lakehouse_offload.rowstore import lineage
+from lakehouse_offload.rowstore import flush, lineage
 from lakehouse_offload.rowstore.objects import NAMESPACE, RowObjects
 from tests.lakes import DeltaLake, IcebergLake, numbered, of_every_type
 from tests.rows.helpers import by_id, current, objects_of
@@ -164,6 +165,21 @@ def test_a_restore_to_before_a_write_sets_it_aside_and_writing_goes_on(lake):
     assert_set_aside(lake, "restored")
 
 
+def test_a_replace_during_a_flush_gets_no_pending_row(lake, monkeypatch):
+    rows, edit_rows = with_pending(lake), flush.edit_rows
+    rows.flush()
+    rows.upsert(numbered(7, 8))  # A new key, so that the flush removes no file.
+
+    def overtaken(*arguments, **options):
+        replace_table(lake, numbered(3, 4))
+        return edit_rows(*arguments, **options)
+
+    monkeypatch.setattr(flush, "edit_rows", overtaken)
+    with pytest.raises(lo.ConflictError, match="set aside"):
+        rows.flush()
+    assert (lake.ids(), list(by_id(lo.export_rows(lake.offloaded())))) == ([3], [7])
+
+
 def test_a_restore_to_after_a_write_keeps_it(lake):
     with_pending(lake)
     time.sleep(1)
@@ -227,6 +243,16 @@ def test_the_rows_of_a_dropped_table_export_in_every_type(lake):
     assert lo.discard_rows(lake.name, **named).rows == 3
 
 
+def test_a_name_alone_does_not_reach_the_rows_of_another_catalog(iceberg, tmp_path, cluster):
+    iceberg.name = f"db.t{uuid.uuid4().hex}"
+    id = objects_of(with_pending(iceberg).table).definition.generation
+    (tmp_path / "other").mkdir()
+    other = IcebergLake(tmp_path / "other", cluster=cluster).catalog
+    with pytest.raises(lo.InvalidInputError, match=f"another catalog.*{id}"):
+        lo.discard_rows(iceberg.name, catalog=other)
+    assert by_id(lo.export_rows(iceberg.name, id, catalog=other)) == SET_ASIDE
+
+
 def test_gc_spares_the_rows_of_a_table_in_another_folder(delta, tmp_path, cluster):
     with_pending(delta)
     neighbour = DeltaLake(tmp_path, f"{tmp_path}/u", cluster).create(numbered(0, 1))
@@ -257,7 +283,8 @@ def test_a_table_that_was_moved_by_copying_asks_about_its_rows(delta, tmp_path, 
     if keep:
         lo.open_rows(moved.offloaded()).flush()
     else:
-        assert_set_aside(moved, "moved")
+        assert lo.status(moved.offloaded()).set_aside == []
+        assert by_id(lo.export_rows(delta.location, properties=delta.properties)) == SET_ASIDE
     assert sorted(current(moved)) == moved.ids() == ([0, 1] if keep else [0, 1, 2])
 
 

@@ -27,7 +27,7 @@ from pyiceberg.utils.concurrent import ExecutorFactory
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError, error_like
 from lakehouse_offload.formats.iceberg.filters import parse_filter
-from lakehouse_offload.formats.iceberg.pending import flush_first
+from lakehouse_offload.formats.iceberg.operations import IcebergOperations
 from lakehouse_offload.formats.iceberg.read.manifests import manifests_of
 from lakehouse_offload.formats.iceberg.read.source import table_name
 from lakehouse_offload.formats.iceberg.write.commit import Commit, Step, Updates, table_at
@@ -199,7 +199,7 @@ class AlignedTransaction(Transaction):
     def _flush_once(self) -> None:
         """Pending rows would hide this transaction's, so they are committed before it reads."""
         if not self._has_flushed:
-            flush_first(self._table, self.offload_settings)
+            IcebergOperations(self._table, self.offload_settings).flush_first()
             self._has_flushed = True
 
     def _writer(self, branch: str | None, properties: Mapping[str, str]) -> BranchWriter:

@@ -10,6 +10,7 @@ import deltalake
 from deltalake.exceptions import DeltaError, TableNotFoundError
 
 from lakehouse_offload.errors import InvalidInputError, OffloadError
+from lakehouse_offload.formats.delta.history import commit_location
 from lakehouse_offload.formats.delta.host import storage_options_of
 from lakehouse_offload.formats.delta.pending import (
     committed_of,
@@ -83,7 +84,7 @@ class DeltaOperations(LiveTableOperations):
         # deltalake would go on with a table that was dropped, or add another's commits to it.
         if self._stamp is None or self._stamp != self._commit_stamp():
             fresh = reloaded(self._own)
-            if self._known and fresh.metadata().id != self._known[1].table_id:
+            if self._known and str(fresh.metadata().id) != self._known[1].table_id:
                 raise replaced_error(self._store.root)
             self._own, self._known = fresh, None
         with reading_log(self.name):
@@ -111,8 +112,7 @@ class DeltaOperations(LiveTableOperations):
 
     def _commit_stamp(self) -> tuple[int, int] | None:
         """Return the size and time of the loaded version's commit file; None if it is gone."""
-        location = f"{self._store.root}/_delta_log/{self._own.version():020}.json"
-        filesystem, path = self._store.resolve(location)
+        filesystem, path = self._store.resolve(commit_location(self._store, self._own.version()))
         with reading_log(self.name):
             found = filesystem.get_file_info(path)
         return (found.size, found.mtime_ns) if found.is_file else None
@@ -135,6 +135,8 @@ class DeltaFolder(TableCatalog):
     def has_rows(self, name: str, generation: str) -> bool:
         if not self._folder.startswith("/"):
             return self._is_owner(name, generation)
+        if not os.path.isdir(self._folder):
+            return False
         # It may have been renamed.
         folders = (entry.path for entry in os.scandir(self._folder))
         tables = (path for path in folders if os.path.isdir(f"{path}/_delta_log"))

@@ -1,20 +1,18 @@
 """Where a Delta table records its row objects: in a property and in a `txn` action."""
 
-import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import deltalake
 from pyarrow import fs
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.formats.delta import host
+from lakehouse_offload.formats.delta.history import commit_actions
 from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
 from lakehouse_offload.formats.delta.store import TableStore
 from lakehouse_offload.formats.delta.writer import reloaded
@@ -118,17 +116,18 @@ class DeltaHistory:
         return (self.source.version,)
 
     def break_since(self, position: Position, checked_ms: int) -> tuple[Break, int] | None:
-        restored_to = []
+        restored_to: list[int] = []
         for version in range(self.source.version, position[0], -1):
-            if (lines := self._lines(version)) is None:
+            if (actions := commit_actions(self.source.store, version)) is None:
                 if restored_to or self._has_files_from(checked_ms):
                     break
                 return Break.UNKNOWN, 0
             # A flush has checked all that came before it.
-            if any(txn.get("appId") == self.marker for txn in _actions(lines, "txn")):
+            if any(txn.get("appId") == self.marker for txn in actions.get("txn", ())):
                 break
-            for info in _actions(lines, "commitInfo"):
-                if "REPLACE" in (operation := str(info.get("operation")).upper()):
+            for info in actions.get("commitInfo", ()):
+                operation = str(info.get("operation")).upper()
+                if "REPLACE TABLE" in operation or operation == "CLONE":
                     return Break.REPLACED, 0
                 if operation == "RESTORE":
                     target = (info.get("operationParameters") or {}).get("version")
@@ -137,21 +136,8 @@ class DeltaHistory:
 
     def _time_of(self, version: str) -> int:
         """0 if that is not known, as for a restore to a time."""
-        lines = self._lines(int(version)) if version.isdecimal() else None
-        return int(next(_actions(lines or [], "commitInfo"), {}).get("timestamp") or 0)
-
-    def _lines(self, version: int) -> list[bytes] | None:
-        """None if the log has dropped the commit."""
-        filesystem, path = self.source.store.resolve(
-            f"{self.source.root}/_delta_log/{version:020}.json"
-        )
-        with (
-            reading_log(self.source.name),
-            suppress(FileNotFoundError),
-            filesystem.open_input_stream(path) as stream,
-        ):
-            return bytes(stream.read()).splitlines()
-        return None
+        actions = commit_actions(self.source.store, int(version)) if version.isdecimal() else None
+        return int((actions or {}).get("commitInfo", [{}])[0].get("timestamp") or 0)
 
     def _has_files_from(self, time_ms: int) -> bool:
         """A table that replaces another starts with no file of it."""
@@ -159,8 +145,3 @@ class DeltaHistory:
         with reading_log(self.source.name):
             found = (filesystem.get_file_info(path) for filesystem, path in paths)
             return any(file.is_file and file.mtime_ns <= time_ms * 10**6 for file in found)
-
-
-def _actions(lines: list[bytes], kind: str) -> Iterator[dict[str, Any]]:
-    parsed = (json.loads(line) for line in lines if f'"{kind}"'.encode() in line)
-    return (action[kind] for action in parsed if action.get(kind))

@@ -2,7 +2,7 @@
 
 import copy
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,10 @@ from lakehouse_offload.formats.iceberg.config import settings_of
 from lakehouse_offload.formats.iceberg.history import IcebergHistory
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource, table_name
 from lakehouse_offload.formats.iceberg.write.commit import reloaded
+from lakehouse_offload.formats.iceberg.write.inputs import input_columns
 from lakehouse_offload.formats.iceberg.write.writer import IcebergWriter
 from lakehouse_offload.formats.operations import LiveTableOperations, TableCatalog
+from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.source import Source
 from lakehouse_offload.rowstore.definition import PROPERTY, Committed, Definition, definition_in
 from lakehouse_offload.rowstore.source import current_source
@@ -108,6 +110,10 @@ class IcebergOperations(LiveTableOperations):
                     transaction.remove_properties(*ours)
         except Exception as error:  # Each kind of catalog fails with its own library's errors.
             raise OffloadError(f"cannot set a property of {self.name}: {error}") from error
+
+    def input_columns(self, source: Source) -> Sequence[Column]:
+        assert isinstance(source, IcebergSource)
+        return input_columns(source)
 
     def catalog(self) -> TableCatalog:
         return IcebergCatalog(self._table.catalog)
