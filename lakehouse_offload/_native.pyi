@@ -54,8 +54,9 @@ class Footer:
         """Whether each leaf is an INT96, which `schema()` gives as nanoseconds."""
     def leaf_sizes(self) -> list[tuple[int, int]]:
         """Stored bytes and value count (nulls included) of each leaf, over all row groups."""
-    def indexes(self, row_group: int, leaf: int) -> tuple[bool, bool]:
-        """Whether a chunk has a Bloom filter, and whether it has a page index."""
+    def indexes(self, leaf: int, fewest_rows: int) -> tuple[bool, bool]:
+        """Whether some chunk of a leaf has a Bloom filter, and whether one of at least
+        `fewest_rows` rows has a page index."""
     def may_contain(
         self, row_group: int, leaf: int, keys: Sequence[Any], read: Callable[[int, int], bytes]
     ) -> bool:
@@ -121,38 +122,56 @@ class Positions:
 
     def __init__(self, portable: bytes) -> None:
         """Parse a 64-bit Roaring bitmap."""
-    def within(self, first_row: int, row_count: int) -> tuple[int, bytes]:
-        """How many lie in a row group, and those in the form that `RowGroupScan` takes."""
+
+def verdict(test: Any, bounds: Any) -> tuple[bool, bool, tuple[int, int]]:
+    """Whether rows within `Bounds` may pass a `Test`, whether they may fail it, and if both, the
+    run of an `In`'s values that they may hold."""
+
+def plan_row_groups(
+    footer: Footer,
+    row_groups: Sequence[int],
+    projection: Projection,
+    tests: Sequence[tuple[Any, Sequence[Any]]],
+    residual_of: Callable[[list[Any], int], Any],
+    deleted: Positions | None,
+    reduction: Reduction | None,
+) -> list[RowGroupScan]:
+    """The scans of those `row_groups` that may hold a live, matching row.
+
+    Each test comes with its column's bounds in every row group. `residual_of` is called once for
+    each distinct list of their verdicts, with a row group that has it. It returns None if no row
+    matches, and else an object with the kernel's `conjuncts` and their `selectivity`."""
 
 class RowGroupScan:
+    index: int
+    first_row: int
+    row_count: int
+    start: int
+    end: int
+    """`start` and `end` are the bytes of the file that the row group spans."""
+    live_rows: int
+    likely_matches: float
+    residual: Any
+    """As `residual_of` returned it."""
+    request_bytes: int
     stored_bytes: int
     """Of the chunks that the output and the filter need."""
     output_stored_bytes: int
     output_decoded_bytes: int
 
-    def __init__(
-        self,
-        footer: Footer,
-        row_group: int,
-        projection: Projection,
-        conjuncts: Sequence[Expression],
-        deleted: bytes,
-        reduction: Reduction | None = None,
-    ) -> None: ...
-    def without(self, rows: Sequence[tuple[int, int]]) -> tuple[RowGroupScan, int]:
-        """The same scan less these row ranges, and how many rows it then leaves out."""
-    def counting(self) -> RowGroupScan:
-        """The same rows with no columns. Not for a reduction."""
+    def without(self, rows: Sequence[tuple[int, int]]) -> RowGroupScan:
+        """The same scan less these row ranges."""
     def encode(
         self,
-        *,
         shift: int,
         first_row: int,
         limit: int | None,
         max_reply_bytes: int,
         compression: str,
+        only_count: bool = False,
     ) -> bytes:
-        """The request for an object in which the file's offsets are moved by `shift`."""
+        """The request for an object in which the file's offsets are moved by `shift`.
+        `only_count` asks for no columns, and is not for a reduction."""
     def run(
         self, read: Callable[[int, int], bytes], *, first_row: int, end_row: int, limit: int | None
     ) -> Iterator[Exported]:

@@ -9,6 +9,8 @@ from typing import Any, Literal, get_args
 from lakehouse_offload.errors import InvalidInputError
 
 Mode = Literal["auto", "always", "never"]
+DEFAULT_WINDOW = 8
+MAX_WINDOW = 256
 
 _ATTRIBUTES = {
     "offload.mode": "mode",
@@ -22,7 +24,7 @@ _ATTRIBUTES = {
     "offload.rgw.data-pools": "rgw_data_pools",
     "offload.spark.time-zone": "spark_time_zone",
 }
-_NUMBER_LIMITS = {"offload.window": 256, "offload.timeout": 3600}
+_NUMBER_LIMITS = {"offload.window": MAX_WINDOW, "offload.timeout": 3600}
 _CEPHX_KEY = re.compile(r"AQ[A-Za-z0-9+/]{36}==")
 
 
@@ -32,7 +34,8 @@ class Settings:
 
     mode: Mode = "auto"
     pool: str | None = None
-    window: int = 8
+    window: int | None = None
+    """Calls in flight. None lets a scan's window grow with the cluster."""
     timeout_seconds: int = 10
     ceph_conf: str | None = None
     ceph_user: str | None = None
@@ -40,6 +43,11 @@ class Settings:
     rgw_meta_pools: str | None = None
     rgw_data_pools: str | None = None
     spark_time_zone: str | None = None
+
+    @property
+    def threads(self) -> int:
+        """For other work that waits for storage, such as reading manifests."""
+        return self.window or DEFAULT_WINDOW
 
     def updated(self, properties: Mapping[str, Any] | None) -> "Settings":
         """Return these settings with `offload.*` properties applied; other keys are not ours.

@@ -1,7 +1,8 @@
-"""Connections to Ceph: the only module that calls the `rados` binding."""
+"""Connections to Ceph, and the I/O contexts through which all calls to RADOS go."""
 
 import errno
 import json
+import math
 import os
 import re
 import threading
@@ -18,6 +19,7 @@ from lakehouse_offload.settings import Settings
 
 CONNECT_TIMEOUT_SECONDS = 3
 _RETRY_AFTER_SECONDS = 10
+_RECOUNT_AFTER_SECONDS = 60
 _DEFAULT_CONFS = ("/etc/ceph/ceph.conf", "~/.ceph/ceph.conf", "ceph.conf")
 _DOCTOR = "run `lakehouse-offload doctor`"
 
@@ -40,24 +42,17 @@ class Connection:
     def __init__(self, settings: Settings) -> None:
         self._rados = import_rados()
         self._erasure_coded: dict[str, bool] = {}
+        self._shared_contexts: dict[tuple[str, str], Any] = {}
+        self._osd_count, self._counted_at, self._unanswered_at = 0, -math.inf, -math.inf
         self.user = f"client.{(settings.ceph_user or _default_user()).removeprefix('client.')}"
         self.client = _open_client(self._rados, settings, self.user)
         self.fsid: str = self.client.get_fsid()
 
     @contextmanager
     def ioctx(self, pool: str, namespace: str = "", locator: str = "") -> Iterator[Any]:
-        """Give an I/O context of the caller's own; a shared one races on its namespace."""
+        """Give an I/O context of the caller's own."""
+        context = self._open_context(pool, namespace, locator)
         try:
-            context = self.client.open_ioctx(pool)
-        except self._rados.Error as error:
-            # Not ENOENT, which callers take for a missing object.
-            raise CephError(f"the pool {pool!r} does not exist", _DOCTOR, errno.ENXIO) from error
-        try:
-            context.set_namespace(namespace)
-            # A write that would grow a full pool then fails, where it would wait; removals work.
-            context.set_osdmap_full_try()
-            if locator:
-                context.set_locator_key(locator)
             yield context
         except self._rados.Error as error:
             raise _described(_number(error)) from error
@@ -68,17 +63,61 @@ class Connection:
         self, target: ObjectName, method: str, request: bytes, max_reply_bytes: int
     ) -> bytes:
         """Call a method of our class on an object."""
-        with self.ioctx(target.pool, target.namespace, target.locator) as context:
-            _, reply = context.execute(target.name, CLASS_NAME, method, request, max_reply_bytes)
-        return reply or b""
+        return self._on(target, "execute", CLASS_NAME, method, request, max_reply_bytes)[1] or b""
 
     def read(self, target: ObjectName, offset: int, length: int) -> bytes:
         """Return part of an object, or less where it ends."""
         # To Ceph, a length of zero means the whole object.
-        if length == 0:
-            return b""
-        with self.ioctx(target.pool, target.namespace, target.locator) as context:
-            return bytes(context.read(target.name, length, offset))
+        return bytes(self._on(target, "read", length, offset)) if length else b""
+
+    def _on(self, target: ObjectName, operation: str, *arguments: Any) -> Any:
+        """Threads can share a context whose namespace and locator never change."""
+        key = target.pool, target.namespace
+        if target.locator:
+            context = self._open_context(*key, target.locator)
+        elif (context := self._shared_contexts.get(key)) is None:
+            context = self._shared_contexts[key] = self._open_context(*key, "")
+        try:
+            return getattr(context, operation)(target.name, *arguments)
+        except self._rados.Error as error:
+            # The pool may have been removed, or made anew.
+            self._shared_contexts.pop(key, None)
+            raise _described(_number(error)) from error
+
+    def _open_context(self, pool: str, namespace: str, locator: str) -> Any:
+        try:
+            context = self.client.open_ioctx(pool)
+        except self._rados.Error as error:
+            # Not ENOENT, which callers take for a missing object.
+            raise CephError(f"the pool {pool!r} does not exist", _DOCTOR, errno.ENXIO) from error
+        context.set_namespace(namespace)
+        # A write that would grow a full pool then fails, where it would wait; removals work.
+        context.set_osdmap_full_try()
+        if locator:
+            context.set_locator_key(locator)
+        return context
+
+    def osd_count(self) -> int:
+        """Return how many OSDs are up, or 0 where the monitors won't say."""
+        if time.monotonic() - self._counted_at > _RECOUNT_AFTER_SECONDS:
+            self._counted_at = time.monotonic()
+            self._osd_count = self._looked_up("num_up_osds", "osd stat") or self._osd_count
+        return self._osd_count
+
+    def osd_of(self, target: ObjectName) -> int | None:
+        """Return the OSD that answers for an object, or None where the monitors won't say."""
+        name = target.locator or target.name
+        space = {"nspace": target.namespace} if target.namespace else {}
+        return self._looked_up("acting_primary", "osd map", pool=target.pool, object=name, **space)
+
+    def _looked_up(self, field: str, prefix: str, **arguments: str) -> int | None:
+        if time.monotonic() - self._unanswered_at < _RETRY_AFTER_SECONDS:
+            return None
+        try:
+            return int(self.command(prefix, **arguments)[field])
+        except (CephError, KeyError):
+            self._unanswered_at = time.monotonic()
+            return None
 
     def command(self, prefix: str, **arguments: Any) -> Any:
         """Run a monitor command and return its JSON."""

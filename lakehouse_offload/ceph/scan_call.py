@@ -1,11 +1,13 @@
 """One call of the class's `scan` method, and what its reply means."""
 
-from dataclasses import dataclass
+import errno
+import time
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from lakehouse_offload import _native
-from lakehouse_offload.ceph.connection import Connection
+from lakehouse_offload.ceph.connection import CephError, Connection
 from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.errors import NotOffloadableError, OutOfRangeError
 
@@ -20,6 +22,9 @@ _REFUSALS = {
     "WorkerLost": ("an OSD's worker was lost", "see the OSD's log"),
     "Failed": ("an OSD could not decode the row group", ""),
 }
+REQUEST_TOO_LARGE = NotOffloadableError(f"{_REFUSALS['TooLarge'][0]} (the filter is too large)")
+# The binding allocates the room for a reply in advance. Less is cheaper, and nearly always enough.
+_SMALL_ROOM_BYTES = 16 << 20
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 _ZSTD = pa.Codec("zstd")
 
@@ -28,18 +33,28 @@ class BusyError(NotOffloadableError):
     """The OSD had no idle worker. The same call may succeed in a moment."""
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     batches: list[pa.RecordBatch]
     next_row: int | None
     """Where to continue, if the row group is not finished."""
     size_bytes: int
+    seconds: float
     cpu_seconds: float
 
 
-def call_scan(connection: Connection, target: ObjectName, request: bytes) -> Answer:
+def call_scan(
+    connection: Connection, target: ObjectName, request: bytes, likely_bytes: float
+) -> Answer:
     """Raise `NotOffloadableError` for any reply but rows."""
-    reply, data = call_worker(connection, target, request)
+    started = time.perf_counter()
+    room = _SMALL_ROOM_BYTES if likely_bytes < _SMALL_ROOM_BYTES / 8 else _native.MAX_REPLY_BYTES
+    try:
+        reply, data = call_worker(connection, target, request, room)
+    except CephError as error:
+        if error.errno != errno.ERANGE:
+            raise
+        reply, data = call_worker(connection, target, request)
+    seconds = time.perf_counter() - started
     try:
         payload = pa.py_buffer(data).slice(reply.payload_offset)
         if reply.unpacked_bytes:
@@ -48,16 +63,19 @@ def call_scan(connection: Connection, target: ObjectName, request: bytes) -> Ans
     except (pa.ArrowException, OSError) as error:
         raise NotOffloadableError("an OSD's reply cannot be read", _UPGRADE) from error
     next_row = reply.next_row if reply.status == "More" else None
-    return Answer(batches, next_row, len(data), reply.cpu_micros / 1e6)
+    return Answer(batches, next_row, len(data), seconds, reply.cpu_micros / 1e6)
 
 
 def call_worker(
-    connection: Connection, target: ObjectName, request: bytes
+    connection: Connection,
+    target: ObjectName,
+    request: bytes,
+    room_bytes: int = _native.MAX_REPLY_BYTES,
 ) -> tuple[_native.Reply, bytes]:
     """Return a reply that is no refusal, and the bytes within which its payload lies."""
     if len(request) > _native.MAX_REQUEST_BYTES:
-        raise NotOffloadableError(f"{_REFUSALS['TooLarge'][0]} (the filter is too large)")
-    data = connection.execute(target, "scan", request, _native.MAX_REPLY_BYTES)
+        raise NotOffloadableError(REQUEST_TOO_LARGE.reason)
+    data = connection.execute(target, "scan", request, room_bytes)
     try:
         reply = _native.Reply(data)
     except _native.NativeError as error:

@@ -52,13 +52,16 @@ def print_profile(found: Profile, analyzed: bool, verbose: bool = False) -> None
         ]
         print_line()
         print_table(
-            ["Side", "Row groups", "Stored", "Received", "Reason"], rows, right_aligned=(1, 2, 3)
+            ["Side", "Row groups", "Stored", "Sent", "Received", "Reason"],
+            rows,
+            right_aligned=(1, 2, 3, 4),
         )
         print_line()
     for remedy in dict.fromkeys(decision.remedy for decision in found.decisions if decision.remedy):
         count = sum(decision.remedy == remedy for decision in found.decisions)
         print_line(f"To offload {counted(count, 'more row group')}: {remedy}")
     if analyzed:
+        print_line(f"Sent:        {format_bytes(found.bytes_sent)}")
         print_line(f"Received:    {format_bytes(found.bytes_received)}, footers included")
         print_line(
             f"Time:        {found.seconds:.3f} s, "
@@ -68,7 +71,8 @@ def print_profile(found: Profile, analyzed: bool, verbose: bool = False) -> None
 
 def _summary(side: str, reason: str, decisions: list[Decision], analyzed: bool) -> list[object]:
     stored = format_bytes(sum(decision.stored_bytes for decision in decisions))
+    sent = format_bytes(sum(decision.bytes_sent for decision in decisions))
     received = (
         format_bytes(sum(decision.bytes_received for decision in decisions)) if analyzed else "-"
     )
-    return [side, f"{len(decisions):,}", stored, received, reason]
+    return [side, f"{len(decisions):,}", stored, sent, received, reason]

@@ -1,7 +1,7 @@
-"""A planned scan that other processes can run: it pickles, and holds no secret.
+"""A planned scan, cut into tasks that other processes can run. A task holds no secret.
 
-It lists its files with their statistics and deletes, so a worker needs no catalog, reads no
-manifest or log, and cannot see another snapshot.
+It carries file scans with their deletes, so a worker needs no catalog, reads no manifest or log,
+and cannot see another snapshot.
 """
 
 import math
@@ -14,20 +14,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from cachetools.func import ttl_cache
 from pyiceberg.io import PY_IO_IMPL, FileIO, load_file_io
-from pyiceberg.io.pyarrow import PyArrowFileIO
 
-from lakehouse_offload.engines.arrow.scanner import SourceScanner, testable_columns
+from lakehouse_offload.engines.arrow.filters import names_in
+from lakehouse_offload.engines.arrow.scanner import evaluated
 from lakehouse_offload.formats.iceberg.read.files import open_location
 from lakehouse_offload.model.columns import Column, Path
-from lakehouse_offload.model.predicate import TRUE, Predicate, all_of
-from lakehouse_offload.model.source import Deletes, FileTask
-from lakehouse_offload.model.statistics import UNKNOWN, Bounds
-from lakehouse_offload.scan.plan.planning import live_files
-from lakehouse_offload.scan.profiling import Recorder
+from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, all_of, paths_of
+from lakehouse_offload.model.statistics import UNKNOWN, Bounds, simplify
+from lakehouse_offload.scan.plan.file_scan import FileScan
+from lakehouse_offload.scan.plan.serialising import decode_file_scans, encode_file_scans
+from lakehouse_offload.scan.run.executor import run_file_scans
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import LocalFile, StoredFile, open_file
-from lakehouse_offload.storage.s3_access import is_s3, split_s3
+from lakehouse_offload.storage.s3_access import S3Access, is_s3, split_s3
 
 # Opening a file has a cost of its own, however small the file is.
 _MAX_FILES_PER_TASK = 16
@@ -50,108 +50,145 @@ class Opener:
     def open(self, location: str) -> StoredFile:
         if self.original:
             return self.original(location)
-        if not (self.file_io or is_s3(location)):
-            return LocalFile(location, location)
-        io = _file_io(self.address, self.file_io, is_s3(location), os.getpid())
         if self.file_io:
+            io = _file_io(self.address, self.file_io, is_s3(location), os.getpid())
             return open_location(io, location)
-        assert isinstance(io, PyArrowFileIO)
+        if not is_s3(location):
+            return LocalFile(location, location)
         bucket, key = split_s3(location)
-        return open_file(location, io.fs_by_scheme("s3", bucket), f"{bucket}/{key}")
+        return open_file(location, _access(self.address).filesystem(bucket), f"{bucket}/{key}")
 
 
 @ttl_cache(ttl=_CLIENT_SECONDS)
-def _file_io(address: StoreAddress, name: str | None, on_s3: bool, _process: int) -> FileIO:
+def _file_io(address: StoreAddress, name: str, on_s3: bool, _process: int) -> FileIO:
     """A forked child must not share its parent's sockets, so it makes clients of its own."""
     properties = address.properties() if on_s3 else address.section()
-    return load_file_io({**properties, PY_IO_IMPL: name}) if name else PyArrowFileIO(properties)
+    return load_file_io({**properties, PY_IO_IMPL: name})
 
 
-@dataclass(frozen=True)
-class KnownBounds:
-    by_path: Mapping[Path, Bounds]
-
-    def __call__(self, path: Path) -> Bounds:
-        return self.by_path.get(path, UNKNOWN)
-
-
-@dataclass(frozen=True)
-class LoadedDeletes:
-    deletes: Deletes
-
-    def __call__(self) -> Deletes:
-        return self.deletes
+@ttl_cache(ttl=_CLIENT_SECONDS)
+def _access(address: StoreAddress) -> S3Access:
+    return S3Access.from_iceberg(address.properties())
 
 
 @dataclass(frozen=True, repr=False)
-class ListedSource:
-    """A `Source` whose files are all known."""
+class WorkerTask:
+    """What one Dask or Spark task does: it runs file scans, and gives their rows as `names`."""
 
-    name: str
-    root: str
+    table_name: str
     settings: Settings
-    columns: Sequence[Column]
-    tasks: Sequence[FileTask]
     opener: Opener
+    file_scans: bytes
+    schema: pa.Schema
+    """Of the columns that the file scans read."""
+    names: list[str]
+    residual: pc.Expression | None
+    """The part of the filter that only pyarrow can apply."""
+    counted_rows: int
+    """If no column is wanted, the rows of the files that statistics answer for."""
 
-    def plan(self, predicate: Predicate) -> Sequence[FileTask]:
-        return self.tasks
+    def batches(self, streaming: bool = True) -> Iterator[pa.RecordBatch]:
+        scans = decode_file_scans(self.file_scans)
+        read = run_file_scans(scans, self.table_name, self.settings, self.opener.open, streaming)
+        batches = (one if one.schema == self.schema else one.cast(self.schema) for one in read)
+        if self.residual is None:
+            return (batch.select(self.names) for batch in batches)
+        return evaluated(batches, self.names, self.residual)
 
-    def open(self, location: str) -> StoredFile:
-        held = next((task.held for task in self.tasks if task.location == location), None)
-        return held or self.opener.open(location)
+    def to_table(self) -> pa.Table:
+        schema = pa.schema([self.schema.field(name) for name in self.names])
+        return pa.Table.from_batches(self.batches(streaming=False), schema)
+
+    def count(self) -> int:
+        return self.counted_rows + sum(map(len, self.batches(streaming=False)))
+
+
+@dataclass(frozen=True)
+class PlannedFile:
+    """A file scan, with what the driver needs to prune it and to size tasks."""
+
+    scan: FileScan
+    size_bytes: float
+    known_rows: int | None
+    bounds: Mapping[Path, Bounds]
+
+    def bounds_of(self, path: Path) -> Bounds:
+        return self.bounds.get(path, UNKNOWN)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PortableScan:
-    """The `names` of the rows of `source`, read as `schema`, that pass both conditions."""
+    """The `names` of the rows of `files`, read as `schema`, that pass `residual`."""
 
-    source: ListedSource
+    table_name: str
+    settings: Settings
+    opener: Opener
+    files: Sequence[PlannedFile]
     schema: pa.Schema
     names: tuple[str, ...]
-    condition: pc.Expression | None
+    testable: Sequence[Column]
+    """The columns that `task` and `parts` may be given a predicate on."""
+    residual: pc.Expression | None
     task_bytes: int
-    predicate: Predicate = TRUE
 
     @property
     def output_schema(self) -> pa.Schema:
         return pa.schema([self.schema.field(name) for name in self.names])
 
-    @property
-    def testable(self) -> list[Column]:
-        """The columns that `narrowed` may test."""
-        return [c for c in testable_columns(self.source, self.schema) if c.name in self.names]
-
-    def narrowed(self, predicate: Predicate, names: Sequence[str] | None = None) -> "PortableScan":
-        return replace(
-            self,
-            predicate=all_of([self.predicate, predicate]),
-            names=self.names if names is None else tuple(names),
-        )
-
-    def parts(self) -> list["PortableScan"]:
-        """Return at least one scan, which together give this one's rows in order."""
-        packs: list[list[FileTask]] = [[]]
+    def parts(self, predicate: Predicate = TRUE) -> list["PortableScan"]:
+        """Return at least one scan, which together give this one's matching rows in order."""
+        packs: list[list[PlannedFile]] = [[]]
         room: float = self.task_bytes
-        for task, size in self._shares():
-            if packs[-1] and (size > room or len(packs[-1]) == _MAX_FILES_PER_TASK):
+        for file in self._shares(predicate):
+            if packs[-1] and (file.size_bytes > room or len(packs[-1]) == _MAX_FILES_PER_TASK):
                 packs.append([])
                 room = self.task_bytes
-            packs[-1].append(task)
-            room -= size
-        return [replace(self, source=replace(self.source, tasks=pack)) for pack in packs]
+            packs[-1].append(file)
+            room -= file.size_bytes
+        return [replace(self, files=pack) for pack in packs]
 
-    def scanner(self) -> SourceScanner:
-        return SourceScanner(
-            self.source, self.schema, self.names, self.condition, predicate=self.predicate
+    def task(self, predicate: Predicate = TRUE, names: Sequence[str] | None = None) -> WorkerTask:
+        """Return the task that reads these of the columns, of the rows that also match."""
+        names = list(self.names if names is None else names)
+        read = set(names)
+        if self.residual is not None:
+            read |= names_in(self.residual) or set(self.schema.names)
+        scans, counted_rows = [], 0
+        for file in self._matching(predicate):
+            if file.known_rows and not read:
+                counted_rows += file.known_rows
+            else:
+                output = tuple(column for column in file.scan.output if column.name in read)
+                scans.append(replace(file.scan, output=output))
+        return WorkerTask(
+            self.table_name,
+            self.settings,
+            self.opener,
+            encode_file_scans(scans),
+            pa.schema([field for field in self.schema if field.name in read]),
+            names,
+            self.residual,
+            counted_rows,
         )
 
-    def _shares(self) -> Iterator[tuple[FileTask, float]]:
-        for file in live_files(self.source, self.predicate, Recorder([])):
-            task = file.task
-            count = math.ceil(task.size_bytes / self.task_bytes)
-            if count <= 1 or task.held:
-                yield task, task.size_bytes
+    def _matching(self, predicate: Predicate) -> Iterator[PlannedFile]:
+        tested = {path[0] for path in paths_of(predicate)}
+        columns = [column for column in self.testable if column.name in tested]
+        for file in self.files:
+            if (rest := simplify(predicate, file.bounds_of)) == TRUE:
+                yield file
+            elif rest != FALSE:
+                scan = file.scan
+                both = tuple(dict.fromkeys([*scan.columns, *columns]))
+                scan = replace(scan, predicate=all_of([scan.predicate, rest]), columns=both)
+                yield replace(file, scan=scan, known_rows=None)
+
+    def _shares(self, predicate: Predicate) -> Iterator[PlannedFile]:
+        for file in self._matching(predicate):
+            count = math.ceil(file.size_bytes / self.task_bytes)
+            if count <= 1 or file.scan.content is not None:
+                yield file
                 continue
             for number in range(count):
-                yield replace(task, share=(number, count), row_count=None), task.size_bytes / count
+                share = replace(file.scan, share=(number, count))
+                yield PlannedFile(share, file.size_bytes / count, None, file.bounds)

@@ -3,34 +3,27 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyiceberg.table import StaticTable
 
 from lakehouse_offload.engines.arrow.dataset import SourceDataset
-from lakehouse_offload.engines.arrow.filters import names_in, split_expression
-from lakehouse_offload.engines.arrow.scanner import testable_columns
+from lakehouse_offload.engines.arrow.filters import SplitExpression, names_in, split_expression
+from lakehouse_offload.engines.arrow.scanner import column_for, testable_columns
 from lakehouse_offload.engines.arrow.views import SourceView
-from lakehouse_offload.engines.portable import (
-    KnownBounds,
-    ListedSource,
-    LoadedDeletes,
-    Opener,
-    PortableScan,
-)
+from lakehouse_offload.engines.portable import Opener, PlannedFile, PortableScan
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.formats.delta.source import DeltaSource
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource
 from lakehouse_offload.formats.parquet.source import ParquetSource
 from lakehouse_offload.model.columns import Column, Path
-from lakehouse_offload.model.predicate import TRUE, Predicate
-from lakehouse_offload.model.source import FileTask, Source, pinned
+from lakehouse_offload.model.source import Source, pinned
 from lakehouse_offload.model.statistics import UNKNOWN
 from lakehouse_offload.rowstore.source import PinnedSource
-from lakehouse_offload.scan.plan.planning import live_files
+from lakehouse_offload.scan.plan.planning import LiveFile, file_bounds, live_files
 from lakehouse_offload.scan.profiling import Recorder
+from lakehouse_offload.scan.run.executor import Scan
 from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.s3_access import is_s3
 
@@ -52,21 +45,38 @@ def portable_scan(
     if nested := set(names) - set(schema.names):
         raise InvalidInputError(f"name whole columns, not the field {min(nested)!r}")
     condition = (dataset if filter is None else dataset.filter(filter)).condition
-    predicate: Predicate = TRUE
+    testable = testable_columns(dataset.source, schema)
+    split = SplitExpression() if condition is None else split_expression(testable, condition)
     read = set(names)
     if condition is not None:
-        predicate = split_expression(testable_columns(dataset.source, schema), condition).predicate
         read |= names_in(condition) or set(schema.names)
-    source = pinned(dataset.source, predicate, read)
+    source = pinned(dataset.source, split.predicate, read)
+    stored = {column.name: column for column in dataset.source.columns}
+    output = [column_for(field, stored.get(field.name)) for field in schema if field.name in read]
+    scan = Scan(dataset.source, output, split.predicate)
+    testable = [column for column in testable if column.name in names]
+    paths = list(_leaf_paths(testable))
+
+    def planned(file: LiveFile) -> PlannedFile:
+        """A format's own task refers to its table, and so to the credentials."""
+        bounds_of = file_bounds(file.task)
+        bounds = {path: found for path in paths if (found := bounds_of(path)) != UNKNOWN}
+        return PlannedFile(scan.file_scan(file), file.task.size_bytes, file.known_rows, bounds)
+
     opener = replace(_opener(source), original=source.open)
-    paths = list(_leaf_paths([column for column in source.columns if column.name in read]))
-    live = (file.task for file in live_files(source, predicate, Recorder()))
-    with ThreadPoolExecutor(source.settings.window) as pool:
-        tasks = list(pool.map(partial(_self_contained, paths), live))
-    listed = ListedSource(
-        source.name, source.root, source.settings, dataset.source.columns, tasks, opener
+    with ThreadPoolExecutor(source.settings.threads) as pool:
+        files = list(pool.map(planned, live_files(source, split.predicate, Recorder())))
+    return PortableScan(
+        source.name,
+        source.settings,
+        opener,
+        files,
+        schema,
+        names,
+        testable,
+        split.residual,
+        task_bytes,
     )
-    return PortableScan(listed, schema, names, condition, task_bytes)
 
 
 def _check(columns: object, names: Sequence[str], filter: object, task_bytes: object) -> None:
@@ -110,18 +120,3 @@ def _leaf_paths(columns: Sequence[Column], parent: Path = ()) -> Iterator[Path]:
             yield from _leaf_paths(column.children, (*parent, column.name))
         elif not column.children:
             yield (*parent, column.name)
-
-
-def _self_contained(paths: Sequence[Path], task: FileTask) -> FileTask:
-    """A format's own task refers to its table, and so to the credentials."""
-    bounds = {path: found for path in paths if (found := task.bounds(path)) != UNKNOWN}
-    deletes = LoadedDeletes(task.load_deletes()) if task.load_deletes else None
-    return FileTask(
-        task.location,
-        task.size_bytes,
-        task.row_count,
-        KnownBounds(bounds),
-        dict(task.constants),
-        deletes,
-        task.held,
-    )

@@ -1,5 +1,6 @@
-"""Where table formats end: a snapshot is a list of file tasks, and nothing after knows more."""
+"""Where table formats end: a snapshot is a list of file tasks, whatever its format."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -7,11 +8,44 @@ from typing import Protocol
 import pyarrow as pa
 from pyroaring import BitMap64
 
+from lakehouse_offload.errors import UnreadableError
 from lakehouse_offload.model.columns import Column, Path
 from lakehouse_offload.model.predicate import TRUE, Predicate
 from lakehouse_offload.model.statistics import BoundsLookup, no_bounds
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.storage.files import StoredFile
+
+
+class StoredFile(ABC):
+    """An open file that any thread may read."""
+
+    location: str
+    size: int
+    version: str | None
+    """Changes whenever the content does. None where the store cannot tell."""
+    bytes_read = 0
+    """Exact only while one thread reads, as when a scan opens the file."""
+
+    def read(self, offset: int, length: int) -> bytes:
+        try:
+            data = self._read(offset, length)
+        except OSError as error:
+            raise unreadable(self.location, error) from error
+        self.bytes_read += len(data)
+        if len(data) != length:
+            raise UnreadableError(
+                f"{self.location} is truncated: it ends before byte {offset + length}"
+            )
+        return data
+
+    def close(self) -> None:  # noqa: B027
+        """Reads that have begun still finish. Dropping the last reference closes it too."""
+
+    @abstractmethod
+    def _read(self, offset: int, length: int) -> bytes: ...
+
+
+def unreadable(location: str, error: OSError) -> UnreadableError:
+    return UnreadableError(f"cannot read {location}: {error.strerror or error}")
 
 
 @dataclass(frozen=True)
@@ -42,10 +76,8 @@ class FileTask:
     """Called from any thread, and only for a file that was not pruned."""
     held: StoredFile | None = None
     """The file itself, if it lies in memory and in no store: a table's pending rows."""
-    in_table: bool = True
-    """False for a loose file, which cannot be restriped."""
-    share: tuple[int, int] = (0, 1)
-    """Read only run i of the file's row groups, cut into n runs. Not for reductions."""
+    may_restripe: bool = True
+    """False for a file that `restripe` would refuse, such as a loose one."""
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
-"""What statistics prove about a predicate, for a manifest, a file or a row group alike."""
+"""What statistics prove about a predicate, for a manifest, a file or a row group alike.
 
-import bisect
-import operator as operators
-from collections.abc import Callable
+The rule for a single test is native (`cls/python/src/bounds.rs`), since each row group needs it.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from lakehouse_offload import _native
 from lakehouse_offload.model.columns import Path
 from lakehouse_offload.model.predicate import (
     FALSE,
@@ -13,12 +14,9 @@ from lakehouse_offload.model.predicate import (
     And,
     Compare,
     In,
-    IsNan,
-    IsNull,
     MayBeIn,
     Or,
     Predicate,
-    StartsWith,
     Test,
     Value,
     all_of,
@@ -58,6 +56,8 @@ class Bounds:
 
 BoundsLookup = Callable[[Path], Bounds]
 UNKNOWN = Bounds()
+Verdict = tuple[bool, bool, tuple[int, int]]
+"""See `_native.verdict`."""
 
 
 def no_bounds(_: Path) -> Bounds:
@@ -66,19 +66,30 @@ def no_bounds(_: Path) -> Bounds:
 
 def simplify(predicate: Predicate, bounds_of: BoundsLookup) -> Predicate:
     """Return what is left to test in these rows: FALSE if none can match, TRUE if all do."""
-    if isinstance(predicate, And):
-        return all_of(simplify(term, bounds_of) for term in predicate.terms)
-    if isinstance(predicate, Or):
-        return any_of(simplify(term, bounds_of) for term in predicate.terms)
+    verdicts = (_native.verdict(test, bounds_of(test.path)) for test in tests_in(predicate))
+    return residual(predicate, verdicts)
+
+
+def tests_in(predicate: Predicate) -> list[Test]:
+    """Return the tests that bounds can decide, from left to right."""
+    if isinstance(predicate, And | Or):
+        return [test for term in predicate.terms for test in tests_in(term)]
+    return [predicate] if isinstance(predicate, Test) else []
+
+
+def residual(predicate: Predicate, verdicts: Iterator[Verdict]) -> Predicate:
+    """Return what is left of a predicate, given a verdict on each of its `tests_in`."""
+    if isinstance(predicate, And | Or):
+        terms = [residual(term, verdicts) for term in predicate.terms]
+        return all_of(terms) if isinstance(predicate, And) else any_of(terms)
     if not isinstance(predicate, Test):
         return predicate
-    bounds = bounds_of(predicate.path)
-    if isinstance(predicate, In):
-        predicate = _within(predicate, bounds)
-    outcomes = _outcomes(predicate, bounds)
-    if True not in outcomes:
-        return FALSE
-    return TRUE if outcomes == {True} else predicate
+    may_pass, may_fail, (start, end) = next(verdicts)
+    if not (may_pass and may_fail):
+        return TRUE if may_pass else FALSE
+    if isinstance(predicate, In) and end - start < len(predicate.values):
+        return In(predicate.path, predicate.values[start:end], negated=predicate.negated)
+    return predicate
 
 
 def estimate_selectivity(predicate: Predicate, bounds_of: BoundsLookup) -> float:
@@ -97,59 +108,6 @@ def estimate_selectivity(predicate: Predicate, bounds_of: BoundsLookup) -> float
     if guess is None:
         guess = 0.3 if isinstance(predicate, Compare) else 0.05
     return 1 - guess if predicate.negated else guess
-
-
-_EITHER = frozenset({True, False})
-_HOLDS = {"<": operators.lt, "<=": operators.le, ">": operators.gt, ">=": operators.ge}
-
-
-def _outcomes(test: Test, bounds: Bounds) -> set[bool]:
-    """Return whether rows may be kept (True) and whether rows may be dropped (False)."""
-    plain: set[bool] = set()
-    if bounds.may_be_ordinary:
-        plain |= _ordinary_outcomes(test, bounds.lower, bounds.upper)
-    if bounds.may_be_nan:
-        decided = isinstance(test, Compare | In | IsNull | IsNan | StartsWith)
-        plain |= {isinstance(test, IsNan)} if decided else _EITHER
-    outcomes = {outcome != test.negated for outcome in plain}
-    if bounds.may_be_null:
-        outcomes.add(isinstance(test, IsNull) and not test.negated)
-    return outcomes
-
-
-def _ordinary_outcomes(test: Test, lower: Any, upper: Any) -> frozenset[bool] | set[bool]:
-    match test:
-        case IsNull() | IsNan():
-            return {False}
-        case In(values=values):
-            if not values:
-                return {False}
-            return {True} if lower is not None and lower == upper else _EITHER
-        case Compare(operator=operator, value=value):
-            # Comparisons are monotonic, so the ends decide; an open end lies beyond the value.
-            keeps_low = "<" in operator
-            at_lower = keeps_low if lower is None else _HOLDS[operator](lower, value)
-            at_upper = not keeps_low if upper is None else _HOLDS[operator](upper, value)
-            return {at_lower, at_upper}
-        case StartsWith(prefix=prefix):
-            size = len(prefix)
-            if (lower is not None and lower[:size] > prefix) or (
-                upper is not None and upper < prefix
-            ):
-                return {False}
-            if lower is not None and upper is not None and lower[:size] == prefix == upper[:size]:
-                return {True}
-    return _EITHER
-
-
-def _within(test: In, bounds: Bounds) -> In:
-    """Drop the values that these rows cannot hold, so that they need not travel."""
-    values: Any = test.values
-    start = 0 if bounds.lower is None else bisect.bisect_left(values, bounds.lower)
-    end = len(values) if bounds.upper is None else bisect.bisect_right(values, bounds.upper)
-    if end - start == len(values):
-        return test
-    return In(test.path, values[start:end], negated=test.negated)
 
 
 def _share_in_range(test: Test, bounds: Bounds) -> float | None:

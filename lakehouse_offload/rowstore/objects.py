@@ -138,7 +138,7 @@ class RowObjects:
         numbers = range(self.definition.objects) if numbers is None else numbers
         if len(numbers) <= 1:
             return list(map(work, numbers))
-        with ThreadPoolExecutor(self.settings.window, "lakehouse-offload-rows") as pool:
+        with ThreadPoolExecutor(self.settings.threads, "lakehouse-offload-rows") as pool:
             return list(pool.map(work, numbers))
 
     def _select(self, request: bytes, recorder: Recorder, number: int) -> _native.SelectedRows:
@@ -172,6 +172,7 @@ class RowObjects:
                 time.sleep(_BUSY_PAUSE_SECONDS)
         recorder.add(
             row_objects_offloaded=1,
+            bytes_sent=len(request),
             bytes_received=len(data),
             storage_cpu_seconds=reply.cpu_micros / 1e6,
         )

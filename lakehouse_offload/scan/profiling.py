@@ -21,6 +21,7 @@ class Decision:
     remedy: str
     stored_bytes: int
     """Of the column chunks that the scan needs: what a plain reader would fetch."""
+    bytes_sent: int = 0
     bytes_received: int = 0
     rows: int = 0
     seconds: float = 0.0
@@ -42,6 +43,8 @@ class Profile:
     row_objects_offloaded: int = 0
     """Row objects whose pending rows were filtered in their OSD."""
     row_objects_local: int = 0
+    bytes_sent: int = 0
+    """Requests to scan, with their filters and deletes. Those for plain reads are not counted."""
     bytes_received: int = 0
     """Replies, column chunks and footers. Manifests and logs are not counted."""
     rows: int = 0
@@ -77,6 +80,7 @@ class Recorder:
 
     def __init__(self, profiles: Sequence[Profile] | None = None) -> None:
         self._profiles = list(_open_profiles if profiles is None else profiles)
+        self.is_recording = bool(self._profiles)
 
     def add(self, **amounts: float) -> None:
         for recording in self._profiles:
@@ -88,6 +92,7 @@ class Recorder:
         self.add(
             row_groups_offloaded=decision.side == "offloaded",
             row_groups_local=decision.side == "local",
+            bytes_sent=decision.bytes_sent,
             bytes_received=decision.bytes_received,
             rows=decision.rows,
             storage_cpu_seconds=decision.storage_cpu_seconds,

@@ -1,39 +1,28 @@
 """Data files opened for ranged reads."""
 
 import os
-import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
-from lakehouse_offload.errors import UnreadableError
+from lakehouse_offload.model.source import StoredFile, unreadable
+
+__all__ = ["LocalFile", "MemoryFile", "StoredFile", "StreamFile", "open_file"]
+
+Handle = TypeVar("Handle")
 
 
-class StoredFile(ABC):
-    """An open file that any thread may read. It closes when the last reference goes."""
+class _Descriptor:
+    """It closes with its last reference, so never under a read, which might get another file."""
 
-    location: str
-    size: int
-    version: str | None
-    """Changes whenever the content does. None where the store cannot tell."""
-    bytes_read = 0
-    """Exact only while one thread reads, as when a scan opens the file."""
+    def __init__(self, number: int) -> None:
+        self.number = number
 
-    def read(self, offset: int, length: int) -> bytes:
-        with _reading(self.location):
-            data = self._read(offset, length)
-        self.bytes_read += len(data)
-        if len(data) != length:
-            raise UnreadableError(
-                f"{self.location} is truncated: it ends before byte {offset + length}"
-            )
-        return data
-
-    @abstractmethod
-    def _read(self, offset: int, length: int) -> bytes: ...
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.number)
 
 
 class LocalFile(StoredFile):
@@ -42,15 +31,22 @@ class LocalFile(StoredFile):
     def __init__(self, location: str, path: str) -> None:
         self.location = location
         with _reading(location):
-            self.descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self.descriptor)
+            self._descriptor: _Descriptor | None = _Descriptor(os.open(path, os.O_RDONLY))
             self.stat = os.fstat(self.descriptor)
         self.path = path
         self.size = self.stat.st_size
         self.version = f"{self.stat.st_ino}-{self.stat.st_mtime_ns}-{self.stat.st_ctime_ns}"
 
+    @property
+    def descriptor(self) -> int:
+        return _unless_closed(self._descriptor).number
+
+    def close(self) -> None:
+        self._descriptor = None
+
     def _read(self, offset: int, length: int) -> bytes:
-        return os.pread(self.descriptor, length, offset)
+        held = _unless_closed(self._descriptor)
+        return os.pread(held.number, length, offset)
 
 
 class StreamFile(StoredFile):
@@ -60,10 +56,13 @@ class StreamFile(StoredFile):
         self.location = location
         self.size = stream.size()
         self.version = version
-        self._stream = stream
+        self._stream: pa.NativeFile | None = stream
+
+    def close(self) -> None:
+        self._stream = None
 
     def _read(self, offset: int, length: int) -> bytes:
-        data: bytes = self._stream.read_at(length, offset)
+        data: bytes = _unless_closed(self._stream).read_at(length, offset)
         return data
 
 
@@ -78,6 +77,12 @@ class MemoryFile(StoredFile):
 
     def _read(self, offset: int, length: int) -> bytes:
         return self._content[offset : offset + length]
+
+
+def _unless_closed(handle: Handle | None) -> Handle:
+    if handle is None:
+        raise OSError("it is closed")
+    return handle
 
 
 def open_file(location: str, filesystem: fs.FileSystem, path: str) -> StoredFile:
@@ -97,4 +102,4 @@ def _reading(location: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UnreadableError(f"cannot read {location}: {error.strerror or error}") from error
+        raise unreadable(location, error) from error

@@ -157,7 +157,7 @@ class TableWriter(ABC):
 
 def for_rewriting(settings: Settings) -> Settings:
     """Return settings for reading whole files, where the OSDs could not help."""
-    return replace(settings, mode="never", window=min(settings.window, 2))
+    return replace(settings, mode="never", window=min(settings.threads, 2))
 
 
 def _first_batches(

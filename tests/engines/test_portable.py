@@ -13,6 +13,7 @@ from pyarrow import fs
 import lakehouse_offload as lo
 from lakehouse_offload.engines import portable
 from lakehouse_offload.engines.shipping import portable_scan
+from lakehouse_offload.scan.plan.serialising import decode_file_scans
 from lakehouse_offload.storage.address import StoreAddress
 from tests.delta.builder import TableBuilder
 from tests.engines.tables import AWKWARD, aligned_table, parquet_table
@@ -24,16 +25,17 @@ KEYS = {"AWS_ACCESS_KEY_ID": "s3.access-key-id", "AWS_SECRET_ACCESS_KEY": "s3.se
 
 def shipped(table, columns=None, filter=None, task_bytes=1 << 20):
     scan = portable_scan(lo.to_dataset(table), columns, filter, task_bytes)
-    return [pickle.loads(pickle.dumps(part)) for part in scan.parts()]
+    return [pickle.loads(pickle.dumps(part.task())) for part in scan.parts()]
 
 
 def rows_of(parts):
-    return pa.concat_tables(part.scanner().to_table() for part in parts)
+    return pa.concat_tables(part.to_table() for part in parts)
 
 
 @pytest.fixture(autouse=True)
 def forget_clients():
     portable._file_io.cache_clear()
+    portable._access.cache_clear()
 
 
 @pytest.fixture(params=[*LAKES, "parquet"])
@@ -104,7 +106,7 @@ def test_shares_cover_each_live_row_once(task_bytes, tmp_path, side):
     assert (len(parts) == 1) == (task_bytes == 10**9)
     with side.reading():
         assert rows_of(parts) == rows.filter(~pc.field("id").isin([0, 699, 700, 4999]))
-    assert sum(part.scanner().count_rows() for part in parts) == 4996
+    assert sum(part.count() for part in parts) == 4996
 
 
 def test_shares_agree_when_only_some_workers_use_a_copy(tmp_path, cluster):
@@ -127,9 +129,9 @@ def test_small_files_share_a_task_and_a_filter_prunes_them(tmp_path):
         partitioning_flavor="hive",
     )
     table = lo.open_parquet(tmp_path)
-    assert [len(part.source.tasks) for part in shipped(table)] == [16, 4]
+    assert [len(decode_file_scans(part.file_scans)) for part in shipped(table)] == [16, 4]
     (part,) = shipped(table.filter(pc.field("id") + 0 > 5), ["id"], pc.field("part") == "p3")
-    assert len(part.source.tasks) == 1
+    assert len(decode_file_scans(part.file_scans)) == 1
     assert rows_of([part]).to_pydict() == {"id": [23]}
 
 

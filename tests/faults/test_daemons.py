@@ -19,7 +19,7 @@ from tests.operating import FEW, PATIENCE_SECONDS, osd_map, run_command, same_ro
 @pytest.fixture(autouse=True)
 def few_threads(monkeypatch):
     """A scan runs a row group ahead for each processor."""
-    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
 
 
 def scan_through(lake, fault, mode="always"):

@@ -323,4 +323,4 @@ def test_get_skips_pages_by_their_index(lake, monkeypatch):
 
     monkeypatch.setattr(OpenFile, "narrow", recording)
     assert rows.get({"id": 50_001})["part"] == "p0"
-    assert [task.live_rows < task.group.row_count / 4 for task in tasks] == [True]
+    assert [task.live_rows < task.row_count / 4 for task in tasks] == [True]

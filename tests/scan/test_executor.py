@@ -90,7 +90,7 @@ def test_a_reader_stays_only_a_window_ahead(source):
         next(batches)
         time.sleep(0.3)
         batches.close()
-    assert 0 < profile.row_groups_offloaded <= max(opened.settings.window, os.cpu_count())
+    assert 0 < profile.row_groups_offloaded <= max(opened.settings.threads, os.cpu_count())
 
 
 def test_a_large_reply_continues_from_a_cursor(on_ceph):

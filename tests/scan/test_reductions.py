@@ -9,8 +9,8 @@ import lakehouse_offload as lo
 from lakehouse_offload.ceph.scan_call import call_scan
 from lakehouse_offload.model.expression import ColumnRef, arithmetic
 from lakehouse_offload.scan.reduce.aggregation import Aggregation, Measure
-from lakehouse_offload.scan.reduce.top import SortKey, Top
-from lakehouse_offload.scan.run import cluster_calls, row_groups
+from lakehouse_offload.scan.reduce.top import Top, TopKey
+from lakehouse_offload.scan.run import osds, row_groups
 from lakehouse_offload.scan.run.executor import Scan
 
 ROW_COUNT = 300_000
@@ -59,7 +59,7 @@ def test_the_client_goes_on_from_where_an_osd_stopped(cluster, folder, monkeypat
         return answers[0]
 
     monkeypatch.setattr(row_groups, "_REPLY_BYTES", 1)
-    monkeypatch.setattr(cluster_calls, "call_scan", only_once)
+    monkeypatch.setattr(osds, "call_scan", only_once)
     with pytest.warns(lo.OffloadWarning, match="cut off"):
         counted_groups(table)
     assert 0 < answers[0].next_row < ROW_COUNT
@@ -78,7 +78,7 @@ def test_the_cutoff_tightens_so_that_later_row_groups_return_few_rows(side, tmp_
     for start in range(0, len(values), 1000):
         pq.write_table(pa.table({"x": values[start : start + 1000]}), tmp_path / f"{start}.parquet")
     source = side.place(lo.open_parquet(tmp_path, side.properties)).source
-    top = Top(source.columns, [SortKey("x", descending=False, nulls_first=False)], 10)
+    top = Top(source.columns, [TopKey("x", descending=False, nulls_first=False)], 10)
     with side.reading():
         found = Scan(source, source.columns, reduction=top).to_table()["x"]
     assert found.sort()[:10].to_pylist() == values.sort()[:10].to_pylist()

@@ -1,5 +1,6 @@
 //! A parsed footer, for planning in Python.
 
+use std::mem::replace;
 use std::sync::OnceLock;
 
 use arrow_schema::DataType;
@@ -19,6 +20,8 @@ use crate::input::with_input;
 #[pyclass(frozen)]
 pub struct Footer {
     pub parsed: footer::Footer,
+    /// The number, in the file, of each row group's first row.
+    pub first_rows: Vec<u64>,
     leaf_types: OnceLock<Vec<DataType>>,
 }
 
@@ -45,7 +48,10 @@ impl Footer {
         if let Some(original) = original {
             parsed.legacy_leaves.clone_from(&original.parsed.legacy_leaves);
         }
-        Ok(Self { parsed, leaf_types: OnceLock::new() })
+        let counts = parsed.metadata.row_groups().iter().map(|group| group.num_rows() as u64);
+        let first_rows =
+            counts.scan(0, |next, count| Some(replace(next, count.wrapping_add(*next)))).collect();
+        Ok(Self { parsed, first_rows, leaf_types: OnceLock::new() })
     }
 
     #[getter]
@@ -133,10 +139,14 @@ impl Footer {
         (0..self.parsed.schema().num_columns()).map(sizes).collect()
     }
 
-    fn indexes(&self, row_group: usize, leaf: usize) -> PyResult<(bool, bool)> {
+    fn indexes(&self, leaf: usize, fewest_rows: i64) -> PyResult<(bool, bool)> {
         guarded(|| {
-            let chunk = self.parsed.metadata.row_group(row_group).column(leaf);
-            Ok((chunk.bloom_filter_length().is_some(), chunk.column_index_length().is_some()))
+            let groups = || self.parsed.metadata.row_groups().iter();
+            let mut large = groups().filter(|group| group.num_rows() >= fewest_rows);
+            Ok((
+                groups().any(|group| group.column(leaf).bloom_filter_length().is_some()),
+                large.any(|group| group.column(leaf).column_index_length().is_some()),
+            ))
         })
     }
 

@@ -2,9 +2,11 @@
 
 mod allocator;
 mod arrow;
+mod bounds;
 mod expression;
 mod footer;
 mod input;
+mod plan;
 mod reduce;
 mod request;
 mod rows;
@@ -46,7 +48,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     rows::register(module)?;
     module.add_function(wrap_pyfunction!(allocator::use_huge_pages_in_thread, module)?)?;
     module.add_class::<arrow::Exported>()?;
+    module.add_function(wrap_pyfunction!(bounds::verdict, module)?)?;
     module.add_class::<footer::Footer>()?;
+    module.add_function(wrap_pyfunction!(plan::plan_row_groups, module)?)?;
     module.add_class::<reduce::Reduction>()?;
     module.add_function(wrap_pyfunction!(expression::bloom_filter, module)?)?;
     module.add_function(wrap_pyfunction!(expression::takes_pattern, module)?)?;

@@ -83,24 +83,22 @@ impl Positions {
     fn new(portable: &[u8]) -> PyResult<Self> {
         guarded(|| Ok(Self(RoaringTreemap::deserialize_from(portable)?)))
     }
+}
 
-    fn within(&self, py: Python, first_row: u64, row_count: u64) -> PyResult<(u64, Vec<u8>)> {
-        py.detach(|| {
-            guarded(|| {
-                let mut positions = self.0.iter();
-                positions.advance_to(first_row);
-                let rows = positions
-                    .map(|position| position - first_row)
-                    .take_while(|&row| row < row_count);
-                let bitmap = RoaringBitmap::from_sorted_iter(rows.map(|row| row as u32));
-                let mut bitmap = bitmap.map_err(|_| Error::TooLarge("the row group"))?;
-                let mut bytes = Vec::new();
-                if !bitmap.is_empty() {
-                    bitmap.optimize();
-                    bitmap.serialize_into(&mut bytes)?;
-                }
-                Ok((bitmap.len(), bytes))
-            })
-        })
+impl Positions {
+    /// How many lie in a row group, and those as a request carries them.
+    pub fn within(&self, first_row: u64, row_count: u64) -> offload_kernel::Result<(u64, Vec<u8>)> {
+        let mut positions = self.0.iter();
+        positions.advance_to(first_row);
+        let rows =
+            positions.map(|position| position - first_row).take_while(|&row| row < row_count);
+        let bitmap = RoaringBitmap::from_sorted_iter(rows.map(|row| row as u32));
+        let mut bitmap = bitmap.map_err(|_| Error::TooLarge("the row group"))?;
+        let mut bytes = Vec::new();
+        if !bitmap.is_empty() {
+            bitmap.optimize();
+            bitmap.serialize_into(&mut bytes)?;
+        }
+        Ok((bitmap.len(), bytes))
     }
 }

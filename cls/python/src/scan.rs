@@ -1,106 +1,100 @@
 //! The scan of one row group: as a request for an OSD, or run here.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use offload_kernel::Scan;
 use offload_protocol::{self as protocol, Chunk, Request};
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 use roaring::RoaringBitmap;
 
 use crate::arrow::Exported;
-use crate::expression::Expression;
-use crate::footer::Footer;
 use crate::input::with_input;
-use crate::reduce::Reduction;
-use crate::request::{Projection, variant};
+use crate::plan::Shared;
+use crate::request::variant;
 use crate::{NativeError, guarded};
 
 #[pyclass(frozen)]
+#[derive(Clone)]
 pub struct RowGroupScan {
-    /// Chunk offsets count from the start of the file.
-    request: Request,
+    pub shared: Arc<Shared>,
+    /// Their offsets count from the start of the file.
+    pub chunks: Vec<Chunk>,
+    pub deleted: Vec<u8>,
     #[pyo3(get)]
-    stored_bytes: u64,
+    pub index: usize,
     #[pyo3(get)]
-    output_stored_bytes: u64,
+    pub first_row: u64,
     #[pyo3(get)]
-    output_decoded_bytes: u64,
+    pub row_count: u64,
+    #[pyo3(get)]
+    pub start: u64,
+    #[pyo3(get)]
+    pub end: u64,
+    #[pyo3(get)]
+    pub live_rows: u64,
+    #[pyo3(get)]
+    pub likely_matches: f64,
+    #[pyo3(get)]
+    pub stored_bytes: u64,
+    #[pyo3(get)]
+    pub output_stored_bytes: u64,
+    #[pyo3(get)]
+    pub output_decoded_bytes: u64,
 }
 
 #[pymethods]
 impl RowGroupScan {
-    #[new]
-    #[pyo3(signature = (footer, row_group, projection, conjuncts, deleted, reduction = None))]
-    fn new(
-        footer: &Footer,
-        row_group: usize,
-        projection: &Projection,
-        conjuncts: Vec<PyRef<Expression>>,
-        deleted: &[u8],
-        reduction: Option<&Reduction>,
-    ) -> PyResult<Self> {
-        let conjuncts = conjuncts.iter().map(|filter| filter.0.clone()).collect();
-        guarded(|| {
-            let mut request = Request {
-                projection: Box::new(projection.wire.clone()),
-                end_row: footer.parsed.metadata.row_group(row_group).num_rows().try_into()?,
-                deleted: deleted.to_vec(),
-                ..Request::default()
-            };
-            reduction.inspect(|reduction| reduction.apply(&mut request));
-            let output = footer.parsed.chunks(row_group, &projection.roots, &request)?;
-            request.conjuncts = conjuncts;
-            request.chunks = footer.parsed.chunks(row_group, &projection.roots, &request)?;
-            let total = |chunks: &[Chunk], size: fn(&Chunk) -> u64| {
-                chunks.iter().map(size).fold(0, u64::saturating_add)
-            };
-            Ok(Self {
-                stored_bytes: total(&request.chunks, |chunk| chunk.length),
-                output_stored_bytes: total(&output, |chunk| chunk.length),
-                output_decoded_bytes: total(&output, |chunk| chunk.decoded_bytes),
-                request,
-            })
-        })
+    #[getter]
+    fn residual(&self, py: Python) -> Py<PyAny> {
+        self.shared.residual.clone_ref(py)
     }
 
-    fn without(&self, rows: Vec<(u32, u32)>) -> PyResult<(Self, u64)> {
+    #[getter]
+    fn request_bytes(&self) -> usize {
+        self.shared.request_bytes + size_of_val(&self.chunks[..]) + self.deleted.len()
+    }
+
+    fn without(&self, rows: Vec<(u32, u32)>) -> PyResult<Self> {
         guarded(|| {
-            let mut dead = match &self.request.deleted[..] {
+            let mut dead = match &self.deleted[..] {
                 [] => RoaringBitmap::new(),
                 bytes => RoaringBitmap::deserialize_from(bytes)?,
             };
             for (start, end) in rows {
                 dead.insert_range(start..end);
             }
-            let mut request = Request { deleted: Vec::new(), ..self.request.clone() };
+            let mut deleted = Vec::new();
             dead.optimize();
-            dead.serialize_into(&mut request.deleted)?;
-            Ok((Self { request, ..*self }, dead.len()))
+            dead.serialize_into(&mut deleted)?;
+            let live_rows = self.row_count.saturating_sub(dead.len());
+            let likely_matches = self.likely_matches.min(live_rows as f64);
+            Ok(Self { deleted, live_rows, likely_matches, ..self.clone() })
         })
     }
 
-    fn counting(&self) -> Self {
-        let mut request = self.request.clone();
-        request.projection.output_count = 0;
-        Self { request, ..*self }
-    }
-
-    #[pyo3(signature = (*, shift, first_row, limit, max_reply_bytes, compression))]
-    fn encode(
+    #[pyo3(signature = (shift, first_row, limit, max_reply_bytes, compression, only_count = false))]
+    #[allow(clippy::too_many_arguments)]
+    fn encode<'py>(
         &self,
+        py: Python<'py>,
         shift: i64,
         first_row: u64,
         limit: Option<u64>,
         max_reply_bytes: u32,
         compression: &str,
-    ) -> PyResult<Vec<u8>> {
+        only_count: bool,
+    ) -> PyResult<Bound<'py, PyBytes>> {
         let compression = variant(compression)?;
         let mut request =
-            Request { first_row, limit, max_reply_bytes, compression, ..self.request.clone() };
+            Request { first_row, limit, max_reply_bytes, compression, ..self.request() };
+        if only_count {
+            request.projection.output_count = 0;
+        }
         for chunk in &mut request.chunks {
             chunk.offset = chunk.offset.saturating_add_signed(shift);
         }
-        Ok(request.encode())
+        Ok(PyBytes::new(py, &request.encode()))
     }
 
     #[pyo3(signature = (read, *, first_row, end_row, limit))]
@@ -112,9 +106,16 @@ impl RowGroupScan {
         end_row: u64,
         limit: Option<u64>,
     ) -> PyResult<LocalScan> {
-        let request = Request { first_row, end_row, limit, ..self.request.clone() };
+        let request = Request { first_row, end_row, limit, ..self.request() };
         let scan = with_input(py, read, |input| Scan::start(&request, input))?;
         Ok(LocalScan(Mutex::new(scan)))
+    }
+}
+
+impl RowGroupScan {
+    fn request(&self) -> Request {
+        let (chunks, deleted) = (self.chunks.clone(), self.deleted.clone());
+        Request { chunks, deleted, end_row: self.row_count, ..self.shared.request.clone() }
     }
 }
 

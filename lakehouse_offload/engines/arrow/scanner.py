@@ -128,7 +128,7 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
         )
         read = self._fields_read(projection, plain)
         stored = {column.name: column for column in self._source.columns}
-        output = [_column_for(field, stored.get(field.name)) for field in read]
+        output = [column_for(field, stored.get(field.name)) for field in read]
         scan = Scan(
             self._source, output, self._filter.predicate, None if residual is not None else limit
         )
@@ -138,7 +138,7 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
             batches = (batch.cast(read) for batch in batches)
         if residual is None and plain:
             return (batch.select(projection) for batch in batches)
-        return first_rows(_evaluated(batches, projection, residual), limit)
+        return first_rows(evaluated(batches, projection, residual), limit)
 
     def _fields_read(self, projection: Any, plain: bool) -> pa.Schema:
         expressions = list(projection.values()) if isinstance(projection, dict) else []
@@ -176,7 +176,7 @@ def _only(schema: pa.Schema, names: Collection[str]) -> pa.Schema:
     return pa.schema([schema.field(at) for at in positions])
 
 
-def _column_for(field: pa.Field, stored: Column | None) -> Column:
+def column_for(field: pa.Field, stored: Column | None) -> Column:
     """Return the column to scan for a field of the dataset: in its type, if the scan can."""
     if stored is None:
         return replace(columns_by_name([field])[0], stored_names=())
@@ -228,7 +228,7 @@ def _bind(schema: pa.Schema, columns: Any, filter: Any, batch_size: int) -> pa.S
         raise _RefusedByArrow(f"bad columns or filter: {error}") from error
 
 
-def _evaluated(batches: Batches, projection: Any, residual: pc.Expression | None) -> Batches:
+def evaluated(batches: Batches, projection: Any, residual: pc.Expression | None) -> Batches:
     for batch in batches:
         try:
             rows = ds.InMemoryDataset(batch).to_table(projection, residual, use_threads=False)

@@ -1,6 +1,6 @@
 """A portable scan as a Dask DataFrame, which takes in the selections that follow it.
 
-This module and `dask_filters` alone touch Dask's expression classes, which are not public.
+This module and `filters.py` alone touch Dask's expression classes, which are not public.
 """
 
 import uuid
@@ -17,23 +17,23 @@ from dask.dataframe.dask_expr.io.io import BlockwiseIO
 from dask.task_spec import Task
 
 from lakehouse_offload.engines.dask.filters import necessary_predicate
-from lakehouse_offload.engines.portable import PortableScan
+from lakehouse_offload.engines.portable import PortableScan, WorkerTask
 from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, conjuncts
 
 
 def dask_frame(scan: PortableScan) -> dd.DataFrame:
-    frame: dd.DataFrame = new_collection(ReadOffloaded(_Plan(scan), list(scan.names)))
+    frame: dd.DataFrame = new_collection(ReadOffloaded(_Parts(scan), list(scan.names)))
     return frame
 
 
-class _Plan:
+class _Parts:
     """What all the rewritten forms of one read share."""
 
     def __init__(self, scan: PortableScan) -> None:
         self.parts = scan.parts()
         self.testable = scan.testable
         self.empty = _to_pandas(scan.output_schema.empty_table())
-        self._name = scan.source.name
+        self._name = scan.table_name
         self._token = uuid.uuid4().hex
 
     def __dask_tokenize__(self) -> str:
@@ -46,7 +46,7 @@ class _Plan:
 class ReadOffloaded(nodes.PartitionsFiltered, BlockwiseIO):  # type: ignore[misc]
     """Leaves out rows that the filter above it would drop. That filter stays, and decides."""
 
-    _parameters: ClassVar = ["plan", "columns", "predicate", "_partitions"]
+    _parameters: ClassVar = ["planned", "columns", "predicate", "_partitions"]
     _defaults: ClassVar = {"predicate": TRUE, "_partitions": None}
     _absorb_projections = True
 
@@ -56,14 +56,14 @@ class ReadOffloaded(nodes.PartitionsFiltered, BlockwiseIO):  # type: ignore[misc
 
     @cached_property
     def _meta(self) -> pd.DataFrame:
-        return self.plan.empty[self.columns]
+        return self.planned.empty[self.columns]
 
     def _divisions(self) -> tuple[None, ...]:
-        return (None,) * (len(self.plan.parts) + 1)
+        return (None,) * (len(self.planned.parts) + 1)
 
     def _filtered_task(self, name: Any, index: int) -> Task:
-        part = self.plan.parts[index].narrowed(self.predicate, self.columns)
-        return Task(name, _read, part, _data_producer=True)
+        task = self.planned.parts[index].task(self.predicate, self.columns)
+        return Task(name, _read, task, _data_producer=True)
 
     def _filter_passthrough_available(self, parent: Any, dependents: Any) -> bool:
         return self._untested(parent, dependents) != TRUE
@@ -88,17 +88,17 @@ class ReadOffloaded(nodes.PartitionsFiltered, BlockwiseIO):  # type: ignore[misc
             self, parent, dependents, allow_reduction=False
         ):
             return TRUE
-        wanted = necessary_predicate(self.plan.testable, self, parent.predicate)
+        wanted = necessary_predicate(self.planned.testable, self, parent.predicate)
         known = conjuncts(self.predicate)
         # Merging may absorb a term, so what counts is whether the whole changes.
         merged = conjuncts(all_of([*known, *(t for t in conjuncts(wanted) if t not in known)]))
         return all_of(term for term in merged if term not in known)
 
 
-def _read(part: PortableScan) -> pd.DataFrame:
-    if not part.names:
-        return pd.DataFrame(index=pd.RangeIndex(part.scanner().count_rows()))
-    return _to_pandas(part.scanner().to_table())
+def _read(task: WorkerTask) -> pd.DataFrame:
+    if not task.names:
+        return pd.DataFrame(index=pd.RangeIndex(task.count()))
+    return _to_pandas(task.to_table())
 
 
 def _to_pandas(rows: pa.Table) -> pd.DataFrame:

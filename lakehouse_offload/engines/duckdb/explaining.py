@@ -27,6 +27,7 @@ def explanation(outcome: Outcome, ran: Profile | None) -> pa.Table:
         sections += zip(*outcome.rows.to_pydict().values(), strict=True)
     else:
         totals = [
+            f"Sent:        {ran.bytes_sent:,} bytes",
             f"Received:    {ran.bytes_received:,} bytes",
             f"Rows:        {len(outcome.rows):,}",
         ]

@@ -19,7 +19,7 @@ from lakehouse_offload.filters.truth import translate
 from lakehouse_offload.model.columns import Column, Path
 from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, any_of
 from lakehouse_offload.scan.reduce.reduction import Reduction
-from lakehouse_offload.scan.reduce.top import SortKey, Top
+from lakehouse_offload.scan.reduce.top import Top, TopKey
 from lakehouse_offload.scan.run.executor import Scan
 
 _MAX_TOP_ROWS = 100_000
@@ -51,7 +51,7 @@ class TableRead:
         inexact = [one for terms in truths for one, truth in terms if not truth.exact]
         self.tested_in_client = column_names(inexact)
         self.limit: int | None = None
-        self.order: Sequence[SortKey] = ()
+        self.order: Sequence[TopKey] = ()
         self.grouping: Grouping | None = None
         self.takes_keys = self.source is not None and len(accesses) == 1
         self.key_filters: dict[Path, KeyFilter] = {}
@@ -98,7 +98,7 @@ class TableRead:
             if count <= _MAX_TOP_ROWS and all(map(is_reducible, columns)):
                 self.limit = count
                 self.order = [
-                    SortKey(c.path[0], o["type"] == "DESCENDING", o["null_order"] == "NULLS FIRST")
+                    TopKey(c.path[0], o["type"] == "DESCENDING", o["null_order"] == "NULLS FIRST")
                     for c, o in zip(columns, orders, strict=True)
                     if isinstance(c, Field)
                 ]

@@ -91,10 +91,10 @@ class OffloadedReader(DataSourceReader):  # type: ignore[misc]
                 file.seek(0)
                 pickle.dump(pushed, file)
                 file.flush()
-            return [InputPartition(part) for part in scan.narrowed(any_of(pushed)).parts()]
+            return [InputPartition(part.task()) for part in scan.parts(any_of(pushed))]
 
     def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
-        for batch in partition.value.scanner().to_batches():
+        for batch in partition.value.batches():
             columns = map(_converted, batch.columns, self._schema)
             hidden = pa.nulls(len(batch), pa.bool_())
             yield pa.RecordBatch.from_arrays([*columns, hidden], schema=self._schema)

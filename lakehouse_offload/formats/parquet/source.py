@@ -97,7 +97,9 @@ class ParquetSource:
             (name,): pa.scalar(value, self.schema.field(name).type)
             for name, value in ds.get_partition_keys(file.partition_expression).items()
         }
-        return FileTask(self._scheme + file.path, size, None, constants=constants, in_table=False)
+        return FileTask(
+            self._scheme + file.path, size, None, constants=constants, may_restripe=False
+        )
 
 
 def _resolve(path: str, properties: Mapping[str, str]) -> tuple[fs.FileSystem, str, str]:

@@ -1,16 +1,18 @@
 """Narrows a row group by its Bloom filters and page index, where reading them is likely to pay."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from lakehouse_offload import _native
 from lakehouse_offload.model.predicate import Compare, In, Operator, Predicate, Value, any_of
 from lakehouse_offload.model.statistics import Bounds
+from lakehouse_offload.scan.plan.binding import Binding
 from lakehouse_offload.scan.plan.filters import kernel_filter
 from lakehouse_offload.scan.plan.footer import ParquetFile
-from lakehouse_offload.scan.plan.planning import FilePlan, RowGroupTask
 
 # With more values than this, some pass any Bloom filter.
 _MAX_BLOOM_KEYS = 100
@@ -22,42 +24,51 @@ _OPPOSITES: dict[Operator, Operator] = {"<": ">=", "<=": ">", ">": "<=", ">=": "
 Read = Callable[[int, int], bytes]
 
 
-def narrowed(task: RowGroupTask, plan: FilePlan, read: Read) -> RowGroupTask | None:
-    """Return the task without the pages that cannot match, or None if no row can."""
-    footer, index = plan.parquet.native, task.group.index
+class IndexLookup(NamedTuple):
+    """What one test asks of the indexes of its column."""
+
+    leaf: int
+    bloom_keys: Sequence[Value]
+    rules_out_page: _native.Expression | None
+
+
+def index_lookups(
+    terms: Sequence[Predicate], parquet: ParquetFile, binding: Binding
+) -> list[IndexLookup]:
+    lookups = []
+    for term in terms:
+        if not isinstance(term, In | Compare) or term.negated:
+            continue
+        if (leaf := binding.unconverted_leaves.get(term.path)) is None:
+            continue
+        kind, test = binding.types[term.path], None
+        has_bloom_filter, has_page_index = parquet.native.indexes(leaf, _MIN_INDEXED_ROWS)
+        keys = _bloom_keys(term, kind) if has_bloom_filter else ()
+        if has_page_index and _is_clustered(parquet, leaf, kind):
+            ends = {_LOWER: 0, _UPPER: 1}
+            test = kernel_filter(_rules_out(term), ends, dict.fromkeys(ends, kind))
+        if keys or test:
+            lookups.append(IndexLookup(leaf, keys, test))
+    return lookups
+
+
+def narrowed(
+    group: _native.RowGroupScan, footer: _native.Footer, read: Read
+) -> _native.RowGroupScan | None:
+    """Return the scan without the pages that cannot match, or None if no row can."""
+    # The two ends of a range ask for the same index.
+    read = cache(read)
     excluded: list[tuple[int, int]] = []
-    for term in task.terms:
-        if (
-            not isinstance(term, In | Compare)
-            or term.negated
-            or not (found := plan.stored_leaf(term.path))
-        ):
-            continue
-        leaf, kind = found
-        has_bloom_filter, has_page_index = footer.indexes(index, leaf)
-        try:
-            keys = _bloom_keys(term, kind) if has_bloom_filter else ()
-            if keys and not footer.may_contain(index, leaf, keys, read):
+    for leaf, keys, test in group.residual.lookups:
+        # The rows themselves still answer what a damaged or unknown index cannot.
+        with suppress(_native.NativeError):
+            if keys and not footer.may_contain(group.index, leaf, keys, read):
                 return None
-            if (
-                has_page_index
-                and task.group.row_count >= _MIN_INDEXED_ROWS
-                and _is_clustered(plan.parquet, leaf, kind)
-            ):
-                test = kernel_filter(
-                    _rules_out(term), {_LOWER: 0, _UPPER: 1}, {_LOWER: kind, _UPPER: kind}
-                )
-                excluded += footer.pages_where(index, leaf, test, read)
-        except _native.NativeError:
-            # The rows themselves still answer what a damaged or unknown index cannot.
-            continue
-    if not excluded:
-        return task
-    kernel, dead_rows = task.kernel.without(excluded)
-    if not (live_rows := task.group.row_count - dead_rows):
-        return None
-    selectivity = min(1.0, task.selectivity * task.live_rows / live_rows)
-    return replace(task, kernel=kernel, live_rows=live_rows, selectivity=selectivity)
+            if test and group.row_count >= _MIN_INDEXED_ROWS:
+                excluded += footer.pages_where(group.index, leaf, test, read)
+    if excluded:
+        group = group.without(excluded)
+    return group if group.live_rows else None
 
 
 def _bloom_keys(term: Predicate, kind: pa.DataType) -> Sequence[Value]:

@@ -1,4 +1,4 @@
-"""A file of a running scan: its row groups' tasks, and how to run one in the client."""
+"""A file scan whose footer has been read: its row groups, and how to decode one in the client."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,69 +6,90 @@ from dataclasses import replace
 import pyarrow as pa
 from pyroaring import BitMap64
 
+from lakehouse_offload._native import RowGroupScan
 from lakehouse_offload.errors import NotOffloadableError
-from lakehouse_offload.model.source import Deletes
+from lakehouse_offload.model.columns import Column
+from lakehouse_offload.model.source import Deletes, StoredFile
+from lakehouse_offload.scan.plan.file_scan import FileScan
 from lakehouse_offload.scan.plan.footer import ParquetFile, RowGroup, decoding, open_parquet_file
 from lakehouse_offload.scan.plan.indexes import Read, narrowed
-from lakehouse_offload.scan.plan.planning import Binder, FilePlan, LiveFile, RowGroupTask
+from lakehouse_offload.scan.plan.planning import Bindings, FilePlan
 from lakehouse_offload.scan.plan.routing import Route, route_of
+from lakehouse_offload.scan.profiling import Recorder
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.storage.files import StoredFile
 
 
 class OpenFile:
     def __init__(
-        self, file: LiveFile, stored: StoredFile, binder: Binder, settings: Settings
+        self, scan: FileScan, stored: StoredFile, bindings: Bindings, settings: Settings
     ) -> None:
         self.stored = stored
-        self.in_table = file.task.in_table
-        self.is_held = file.task.held is not None
-        if settings.mode == "never" or self.is_held:
+        if settings.mode == "never" or scan.content is not None:
             never = NotOffloadableError("offload.mode is never")
             self.route = Route(open_parquet_file(stored), never)
         else:
-            self.route = route_of(stored, settings, binder.reads_nanoseconds)
-        deletes = file.task.load_deletes() if file.task.load_deletes else Deletes()
-        self.row_groups = self.route.parquet.row_groups
-        if file.task.share != (0, 1):
+            # Only a copy can have lost them.
+            nanoseconds = bool(settings.pool) and _has_nanoseconds(scan.output + scan.columns)
+            self.route = route_of(stored, settings, nanoseconds)
+        groups = self.route.parquet.row_groups
+        if scan.share != (0, 1):
             # Cut by the file's own groups: other processes may or may not find a copy of it.
-            rows = _rows_of_share(open_parquet_file(stored), *file.task.share)
-            self.row_groups = [group for group in self.row_groups if _overlaps(group, rows)]
-            deletes = _without_overhang(deletes, self.row_groups, rows)
-        self.plan = self._original = FilePlan(file, deletes, self.route.parquet, binder)
+            rows = _rows_of_share(open_parquet_file(stored), *scan.share)
+            groups = [group for group in groups if _overlaps(group, rows)]
+            scan = replace(scan, deletes=_without_overhang(scan.deletes, groups, rows))
+        self.scan = scan
+        self._numbers = [group.index for group in groups]
+        self._plan = self._original = FilePlan(scan, self.route.parquet, bindings)
         if self.route.is_copy:
-            self._original = FilePlan(file, deletes, open_parquet_file(stored), binder)
+            self._original = FilePlan(scan, open_parquet_file(stored), bindings)
 
-    def task_for(self, group: RowGroup) -> RowGroupTask | None:
-        """Return the task for a row group of the route, or None if it is pruned."""
-        return self.plan.row_group_task(group)
+    def row_groups(self, recorder: Recorder) -> Iterator[RowGroupScan]:
+        """Yield the route's row groups that statistics neither rule out nor answer for."""
+        plan, reduction = self._plan, self.scan.reduction
+        numbers = reduction.ordered(self._numbers, plan.bounds_in) if reduction else self._numbers
+        # A cutoff that tightens must be applied as late as possible.
+        runs = [[n] for n in numbers] if reduction and reduction.tightens else [numbers]
+        for run in runs:
+            groups = plan.row_groups(run, reduction.cutoff) if reduction else plan.row_groups(run)
+            if reduction:
+                groups = [
+                    group
+                    for group in groups
+                    if group.residual.conjuncts
+                    or group.live_rows < group.row_count
+                    or not reduction.answer(plan.bounds_in(group.index), group.row_count)
+                ]
+            recorder.add(row_groups_pruned=len(run) - len(groups))
+            yield from groups
 
-    def narrow(self, task: RowGroupTask, read: Read) -> RowGroupTask | None:
+    def narrow(self, group: RowGroupScan, read: Read) -> RowGroupScan | None:
         """Apply the file's indexes. They describe a copy only if it is verbatim."""
-        is_rewritten = self.route.is_copy and self.route.parquet.native.object_size
-        return task if is_rewritten else narrowed(task, self.plan, read)
+        footer = self.route.parquet.native
+        return group if self.route.is_copy and footer.object_size else narrowed(group, footer, read)
 
     def scan_here(
-        self, task: RowGroupTask, first_row: int, limit: int | None, read: Read
+        self, group: RowGroupScan, first_row: int, limit: int | None, read: Read
     ) -> Iterator[pa.RecordBatch]:
-        """Scan a task from its `first_row` on, in the file itself, whose bytes `read` gives."""
-        start, end = task.group.first_row + first_row, task.group.first_row + task.group.row_count
+        """Scan a row group from its `first_row` on, in the file itself, which `read` reads."""
+        rows = range(group.first_row + first_row, group.first_row + group.row_count)
+        parts = [group]
+        if self.route.is_copy:
+            # A copy may have other row groups than its file.
+            own = self._original.parquet.row_groups
+            parts = self._original.row_groups([one.index for one in own if _overlaps(one, rows)])
         with decoding(self.stored.location):
-            for part in self._parts(task, start, end):
-                offset = part.group.first_row
-                first, last = max(start - offset, 0), min(end - offset, part.group.row_count)
-                yield from map(
-                    pa.record_batch,
-                    part.kernel.run(read, first_row=first, end_row=last, limit=limit),
-                )
+            for part in parts:
+                first = max(rows.start - part.first_row, 0)
+                end = min(rows.stop - part.first_row, part.row_count)
+                batches = part.run(read, first_row=first, end_row=end, limit=limit)
+                yield from map(pa.record_batch, batches)
 
-    def _parts(self, task: RowGroupTask, start: int, end: int) -> list[RowGroupTask]:
-        """A copy may have other row groups than its file."""
-        if not self.route.is_copy:
-            return [task]
-        groups = self._original.parquet.row_groups
-        overlapping = (group for group in groups if _overlaps(group, range(start, end)))
-        return [part for group in overlapping if (part := self._original.row_group_task(group))]
+
+def _has_nanoseconds(columns: Sequence[Column]) -> bool:
+    return any(
+        getattr(column.type, "unit", None) == "ns" or _has_nanoseconds(column.children)
+        for column in columns
+    )
 
 
 def _rows_of_share(parquet: ParquetFile, number: int, count: int) -> range:

@@ -1,27 +1,46 @@
-"""From file tasks to row-group tasks: pruning by statistics, then binding to each file."""
+"""Prunes by statistics: a snapshot's files, and then each file's row groups."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 
 from lakehouse_offload import _native
 from lakehouse_offload.model.columns import Column, Path
-from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, all_of, conjuncts, paths_of
-from lakehouse_offload.model.source import Deletes, FileTask, PrunedFiles, Source
-from lakehouse_offload.model.statistics import Bounds, BoundsLookup, estimate_selectivity, simplify
+from lakehouse_offload.model.predicate import (
+    FALSE,
+    TRUE,
+    And,
+    Holds,
+    Or,
+    Predicate,
+    all_of,
+    conjuncts,
+    paths_of,
+)
+from lakehouse_offload.model.source import FileTask, PrunedFiles, Source
+from lakehouse_offload.model.statistics import (
+    Bounds,
+    BoundsLookup,
+    Verdict,
+    estimate_selectivity,
+    residual,
+    simplify,
+    tests_in,
+)
 from lakehouse_offload.model.values import is_bytes, to_values
 from lakehouse_offload.scan.plan.binding import Binding, in_file_layout
-from lakehouse_offload.scan.plan.footer import ParquetFile, RowGroup, decoding
+from lakehouse_offload.scan.plan.file_scan import FileScan
+from lakehouse_offload.scan.plan.footer import ParquetFile, decoding
+from lakehouse_offload.scan.plan.indexes import IndexLookup, index_lookups
 from lakehouse_offload.scan.profiling import Recorder
-from lakehouse_offload.scan.reduce.reduction import Reduction
 
 # Testing a string costs about this many times what testing a number does.
 _BYTES_COST = 4
-
-_Compiled = tuple[Sequence[Predicate], list[_native.Expression]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,12 @@ class LiveFile:
     task: FileTask
     predicate: Predicate
     """What the file's statistics leave to be tested."""
+
+    @property
+    def known_rows(self) -> int | None:
+        """The number of its rows, if statistics prove that all are live and match."""
+        is_whole = self.predicate == TRUE and not self.task.load_deletes
+        return self.task.row_count if is_whole else None
 
 
 def live_files(source: Source, predicate: Predicate, recorder: Recorder) -> Iterator[LiveFile]:
@@ -67,134 +92,100 @@ def _bounds_of_scalar(value: pa.Scalar) -> Bounds:
     return Bounds.of_constant(to_values(pa.repeat(plain, 1))[0])
 
 
-@dataclass(frozen=True)
-class RowGroupTask:
-    group: RowGroup
-    kernel: _native.RowGroupScan
-    live_rows: int
-    selectivity: float
-    """The share of live rows that statistics suggest will match."""
-    terms: Sequence[Predicate]
-    """The conjuncts that statistics leave to be tested."""
-    is_reduced: bool = False
-    """If so, `selectivity` is the rows of the reply against the live rows."""
+class Bindings:
+    """Binds the file scans of one run to each schema that their files have, once."""
 
-    @property
-    def is_estimate(self) -> bool:
-        return bool(self.terms) or self.is_reduced
-
-
-class Binder:
-    """Binds one scan to each schema that its files have, once."""
-
-    def __init__(
-        self,
-        columns: Sequence[Column],
-        output: Sequence[Column],
-        follow_file_layout: bool,
-        reduction: Reduction | None = None,
-    ) -> None:
-        self.reduction = reduction
-        self._columns = tuple(columns)
-        self._output = output
-        self._follow_file_layout = follow_file_layout
-        self._bindings: dict[object, Binding] = {}
+    def __init__(self) -> None:
+        self._known: dict[object, Binding] = {}
         self._lock = threading.Lock()
-        self.reads_nanoseconds = any(map(_has_nanoseconds, columns))
 
-    def bind(
-        self, parquet: ParquetFile, task: FileTask, predicate: Predicate, extra: tuple[Column, ...]
-    ) -> Binding:
-        tested, partition_paths = tuple(paths_of(predicate)), tuple(task.constants)
-        if self.reduction:
-            tested = tuple(dict.fromkeys((*tested, *self.reduction.paths)))
-        key = (parquet.schema_key, tested, partition_paths, extra)
+    def of(self, scan: FileScan, parquet: ParquetFile, tested: tuple[Path, ...]) -> Binding:
+        columns, partition_paths = scan.columns + scan.deletes.columns, tuple(scan.constants)
+        asked = (scan.output, columns, tested, partition_paths, scan.follow_file_layout)
+        key = (parquet.schema_key, *asked)
         with self._lock:
-            if key not in self._bindings:
-                output = self._output
-                if self._follow_file_layout:
+            if (binding := self._known.get(key)) is None:
+                output: Sequence[Column] = scan.output
+                if scan.follow_file_layout:
                     output = in_file_layout(output, list(parquet.written_schema))
-                self._bindings[key] = Binding(
-                    parquet, self._columns + extra, output, tested, partition_paths
-                )
-            return self._bindings[key]
+                binding = Binding(parquet, columns, output, tested, partition_paths)
+                self._known[key] = binding
+            return binding
 
 
-def _has_nanoseconds(column: Column) -> bool:
-    return getattr(column.type, "unit", None) == "ns" or any(map(_has_nanoseconds, column.children))
+@dataclass(frozen=True, slots=True)
+class RowGroupFilter:
+    """What statistics leave to be tested in a row group. Most of a file's share one."""
+
+    conjuncts: Sequence[_native.Expression]
+    selectivity: float
+    """A guess at the rows of the reply, against the live rows."""
+    is_reduced: bool
+    lookups: Sequence[IndexLookup]
 
 
 class FilePlan:
     """A scan of one file, laid out as `parquet` says: the file itself, or a copy of it."""
 
-    def __init__(
-        self, file: LiveFile, deletes: Deletes, parquet: ParquetFile, binder: Binder
-    ) -> None:
+    def __init__(self, scan: FileScan, parquet: ParquetFile, bindings: Bindings) -> None:
         self.parquet = parquet
-        self._reduction = binder.reduction
-        self._predicate = all_of(
-            [file.predicate, simplify(deletes.survivors, file_bounds(file.task))]
-        )
-        self._binding = binder.bind(parquet, file.task, self._predicate, deletes.columns)
-        self._projection = self._binding.projection(file.task.constants)
-        self._bounds = self._binding.row_group_bounds(parquet, file.task.constants)
-        self._last: tuple[Predicate, _Compiled] = TRUE, ([], [])
-        self._deleted = (
-            _native.Positions(deletes.positions.serialize()) if deletes.positions else None
-        )
+        self._reduction = reduction = scan.reduction
+        self._predicate = all_of([scan.predicate, scan.deletes.survivors])
+        tested = [*paths_of(self._predicate), *(reduction.paths if reduction else ())]
+        self._binding = bindings.of(scan, parquet, tuple(dict.fromkeys(tested)))
+        self._projection = self._binding.projection(scan.constants)
+        self._bounds = self._binding.row_group_bounds(parquet, scan.constants)
+        positions = scan.deletes.positions
+        self._deleted = _native.Positions(positions.serialize()) if positions else None
 
-    def bounds_in(self, group: RowGroup) -> BoundsLookup:
-        return lambda path: self._bounds[path][group.index]
+    def bounds_in(self, row_group: int) -> BoundsLookup:
+        return lambda path: self._bounds[path][row_group]
 
-    def keeps_all(self, group: RowGroup) -> bool:
-        """Tell whether statistics prove that every row is live and matches."""
-        return not self._deleted and simplify(self._predicate, self.bounds_in(group)) == TRUE
-
-    def row_group_task(self, group: RowGroup) -> RowGroupTask | None:
-        """Return None if the row group can hold no live, matching row."""
-        bounds_of, reduction = self.bounds_in(group), self._reduction
-        predicate = simplify(self._predicate, bounds_of)
-        if reduction and reduction.tightens:
-            predicate = all_of([predicate, simplify(reduction.cutoff, bounds_of)])
-        if predicate == FALSE:
-            return None
-        dead_rows, deleted = (
-            self._deleted.within(group.first_row, group.row_count) if self._deleted else (0, b"")
-        )
-        if dead_rows >= group.row_count:
-            return None
-        terms, filters = self._compiled(predicate, bounds_of)
+    def row_groups(
+        self, numbers: Sequence[int], cutoff: Predicate = TRUE
+    ) -> list[_native.RowGroupScan]:
+        """Return the scans of those row groups that may hold a live row that matches."""
+        predicate = self._predicate if cutoff == TRUE else all_of([self._predicate, cutoff])
         with decoding(self.parquet.location):
-            kernel = _native.RowGroupScan(
+            return _native.plan_row_groups(
                 self.parquet.native,
-                group.index,
+                numbers,
                 self._projection,
-                filters,
-                deleted,
-                reduction.kernel if reduction else None,
+                [(test, self._bounds[test.path]) for test in tests_in(predicate)],
+                partial(self._filter, predicate),
+                self._deleted,
+                self._reduction.kernel if self._reduction else None,
             )
+
+    def _filter(
+        self, whole: Predicate, verdicts: list[Verdict], row_group: int
+    ) -> RowGroupFilter | None:
+        if (predicate := residual(whole, iter(verdicts))) == FALSE:
+            return None
+        bounds_of, binding = self.bounds_in(row_group), self._binding
+        terms = list(conjuncts(predicate))
+        if len(terms) > 1:
+            terms.sort(key=lambda term: self._rank(term, bounds_of))
         selectivity = estimate_selectivity(predicate, bounds_of)
-        live_rows = group.row_count - dead_rows
-        if reduction:
-            selectivity = reduction.likely_rows(selectivity * live_rows) / live_rows
-        return RowGroupTask(group, kernel, live_rows, selectivity, terms, reduction is not None)
-
-    def stored_leaf(self, path: Path) -> tuple[int, pa.DataType] | None:
-        """Return the leaf and type of a tested path, if its values are read unconverted."""
-        leaf = self._binding.unconverted_leaves.get(path)
-        return None if leaf is None else (leaf, self._binding.types[path])
-
-    def _compiled(self, predicate: Predicate, bounds_of: BoundsLookup) -> _Compiled:
-        """Most row groups of a file are left with the same tests, and may share their order."""
-        known, compiled = self._last
-        if known != predicate:
-            terms = sorted(conjuncts(predicate), key=lambda term: self._rank(term, bounds_of))
-            compiled = terms, [self._binding.filter(term) for term in terms]
-            self._last = predicate, compiled
-        return compiled
+        if self._reduction and (rows := self.parquet.row_groups[row_group].row_count):
+            selectivity = self._reduction.likely_rows(selectivity * rows) / rows
+        return RowGroupFilter(
+            [binding.filter(term) for term in terms],
+            selectivity,
+            self._reduction is not None,
+            index_lookups(terms, self.parquet, binding),
+        )
 
     def _rank(self, term: Predicate, bounds_of: BoundsLookup) -> float:
-        """Cheap tests that drop many rows go first."""
+        """Cheap tests that drop many rows go first. Computing comes last, since it may overflow."""
+        if _computes(term):
+            return math.inf
         types = self._binding.types
         cost = sum(_BYTES_COST if is_bytes(types[path]) else 1 for path in paths_of(term))
         return cost / max(1 - estimate_selectivity(term, bounds_of), 1e-9)
+
+
+def _computes(term: Predicate) -> bool:
+    return (
+        any(map(_computes, term.terms)) if isinstance(term, And | Or) else isinstance(term, Holds)
+    )

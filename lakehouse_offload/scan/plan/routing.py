@@ -19,19 +19,30 @@ class Route:
     placement: Placement | NotOffloadableError
     is_copy: bool = False
 
-    def locate(self, group: RowGroup) -> Extent:
+    def extent_of(self, start: int, end: int) -> Extent | NotOffloadableError:
+        """Return where these bytes of the file lie, or why no OSD can scan them."""
         if isinstance(self.placement, NotOffloadableError):
-            raise type(self.placement)(self.placement.reason, self.placement.remedy)
-        return self.placement.locate(group.start, group.end)
+            return self.placement
+        try:
+            return self.placement.locate(start, end)
+        except NotOffloadableError as error:
+            return as_value(error)
+
+    def locate(self, group: RowGroup) -> Extent:
+        found = self.extent_of(group.start, group.end)
+        if isinstance(found, NotOffloadableError):
+            raise as_value(found)
+        return found
 
     def is_whole(self) -> bool:
         """Tell whether every row group can be offloaded."""
-        try:
-            for group in self.parquet.row_groups:
-                self.locate(group)
-        except NotOffloadableError:
-            return False
-        return True
+        groups = self.parquet.row_groups
+        return all(isinstance(self.extent_of(one.start, one.end), Extent) for one in groups)
+
+
+def as_value(error: NotOffloadableError) -> NotOffloadableError:
+    """Return a copy to keep. The original's traceback holds frames, and the files open in them."""
+    return type(error)(error.reason, error.remedy)
 
 
 def route_of(file: StoredFile, settings: Settings, reads_nanoseconds: bool = False) -> Route:
@@ -43,7 +54,11 @@ def route_of(file: StoredFile, settings: Settings, reads_nanoseconds: bool = Fal
         copies = CopyStore(settings)
         copy = copies.find(key)
     except NotOffloadableError as error:
-        return Route(own.parquet, error) if isinstance(own.placement, NotOnCephError) else own
+        return (
+            Route(own.parquet, as_value(error))
+            if isinstance(own.placement, NotOnCephError)
+            else own
+        )
     if copy is None or (copy.truncates_nanoseconds and reads_nanoseconds):
         return own
     parquet = ParquetFile(file.location, copy.footer, copy.checksums, own.parquet.native)
@@ -58,7 +73,7 @@ def route_in_place(file: StoredFile, settings: Settings) -> Route:
     try:
         placement = placement_of(file, settings)
     except NotOffloadableError as error:
-        return Route(parquet, error.with_traceback(None))
+        return Route(parquet, as_value(error))
     if parquet.native.object_size is None:
         unaligned = NotOffloadableError(
             "the file is not aligned to Ceph's objects", RESTRIPE_REMEDY

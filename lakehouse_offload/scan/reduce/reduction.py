@@ -15,7 +15,10 @@ Part = TypeVar("Part")
 
 
 class Reduction(Protocol):
-    """It works on the scan's output columns, and holds the state of one run."""
+    """It works on the scan's output columns, and holds the state of one run.
+
+    It is a dataclass, whose fields are what a serialised file scan carries of it.
+    """
 
     kernel: _native.Reduction
     schema: pa.Schema

@@ -22,24 +22,29 @@ _GATHERED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class SortKey:
+class TopKey:
     name: str
     descending: bool
     nulls_first: bool
 
 
+@dataclass(eq=False)
 class Top:
     """A `Reduction`. Its cutoff is the Nth best value so far of the first key."""
 
+    columns: Sequence[Column]
+    keys: Sequence[TopKey]
+    count: int
     tightens = True
 
-    def __init__(self, columns: Sequence[Column], keys: Sequence[SortKey], count: int) -> None:
+    def __post_init__(self) -> None:
+        columns, keys, count = self.columns, self.keys, self.count
         self.schema = schema_of(columns)
         position = self.schema.names.index
         self.kernel = _native.Reduction.top(
             [(position(key.name), key.descending, key.nulls_first) for key in keys], count
         )
-        self._first, self._has_tie_breaker, self._count = keys[0], len(keys) > 1, count
+        self._first, self._has_tie_breaker = keys[0], len(keys) > 1
         self._position = position(self._first.name)
         self._is_floating = pa.types.is_floating(columns[self._position].type)
         self.paths: Sequence[Path] = [(self._first.name,)]
@@ -49,7 +54,7 @@ class Top:
         """How many nulls and NaNs were seen that sort before every ordinary value."""
 
     def likely_rows(self, matching_rows: float) -> float:
-        return min(matching_rows, self._count)
+        return min(matching_rows, self.count)
 
     def ordered(
         self, parts: Sequence[Part], bounds_of: Callable[[Part], BoundsLookup]
@@ -82,7 +87,7 @@ class Top:
         leaders: list[Predicate] = [IsNull(path)] if first.nulls_first else []
         if self._is_floating and first.descending:
             leaders.append(IsNan(path))
-        wanted = self._count - self._leading
+        wanted = self.count - self._leading
         if wanted <= 0:
             self.cutoff = any_of(leaders)
         elif wanted <= len(self._best[0]):
@@ -104,4 +109,4 @@ class Top:
             self._leading += (len(keys) - len(numbers)) * self._first.descending
             keys = numbers
         order = "descending" if self._first.descending else "ascending"
-        self._best = [pa.concat_arrays([*self._best, keys]).sort(order)[: self._count]]
+        self._best = [pa.concat_arrays([*self._best, keys]).sort(order)[: self.count]]

@@ -1,41 +1,44 @@
-"""A scan of a snapshot: plans it, runs its row groups in parallel, and returns rows in order."""
+"""A scan of a snapshot, as a stream of file scans; and the run that turns those into batches.
 
-import os
+A run is a pipeline: a file's footer, its row groups, a decision for each, and then an OSD or the
+client. Files are opened, and row groups scanned, in parallel. Rows come back in order.
+"""
+
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
+from dataclasses import replace
 from itertools import chain
+from typing import TypeVar
 
 import pyarrow as pa
 
-from lakehouse_offload import _native
-from lakehouse_offload.errors import InvalidInputError, UnsupportedError
-from lakehouse_offload.model.columns import MAX_SCHEMA_DEPTH, Column, find_column, schema_of
-from lakehouse_offload.model.predicate import (
-    MAX_PREDICATE_DEPTH,
-    TRUE,
-    Predicate,
-    depth_of,
-    paths_of,
-)
-from lakehouse_offload.model.source import Source, pinned
-from lakehouse_offload.scan.plan.footer import RowGroup
+from lakehouse_offload._native import RowGroupScan
+from lakehouse_offload.model.columns import Column, schema_of
+from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, paths_of
+from lakehouse_offload.model.source import Deletes, Source, StoredFile, pinned
+from lakehouse_offload.model.statistics import simplify
+from lakehouse_offload.scan.plan.file_scan import FileScan, check_limits
 from lakehouse_offload.scan.plan.open_file import OpenFile
-from lakehouse_offload.scan.plan.planning import Binder, LiveFile, RowGroupTask, live_files
+from lakehouse_offload.scan.plan.planning import Bindings, LiveFile, file_bounds, live_files
 from lakehouse_offload.scan.profiling import Profile, Recorder
-from lakehouse_offload.scan.reduce.reducing import files_to_read, row_groups_to_read
 from lakehouse_offload.scan.reduce.reduction import Reduction
-from lakehouse_offload.scan.run.pipeline import run_ahead
+from lakehouse_offload.scan.run.pipeline import Workers
 from lakehouse_offload.scan.run.row_groups import RowGroupRunner
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.files import MemoryFile
 
-# What a streaming scan holds ahead of its consumer: for each call of its window, and of one row
-# group. The rest of a larger one is decoded when the consumer gets there.
+File = TypeVar("File")
+Part = TypeVar("Part")
+Batches = Generator[pa.RecordBatch, None, None]
+
+# What a streaming scan holds ahead of its consumer: for each call of its first window, and of one
+# row group. The rest of a larger one is decoded when the consumer gets there.
 _BYTES_PER_CALL = 6 << 20
 _PIECE_BYTES = 16 << 20
-# The compressed chunks that a scan into one table holds at once.
+# The compressed chunks, and the row groups, that a scan into one table has waiting at once.
 _FETCH_BYTES = 1 << 30
-
-Work = tuple[OpenFile, RowGroupTask]
+_QUEUED_ROW_GROUPS = 64
+_MOST_OPENERS = 32
 
 
 class Scan:
@@ -55,185 +58,256 @@ class Scan:
         follow_file_layout: bool = False,
         reduction: Reduction | None = None,
     ) -> None:
-        _check(source, output, predicate, limit)
         self.source = source
-        self.output = output
+        self.output = tuple(output)
         self.predicate = predicate
         self.limit = limit
         self.reduction = reduction
-        self.schema = reduction.schema if reduction else schema_of(output)
         self.follow_file_layout = follow_file_layout
+        check_limits(tuple(source.columns), self.output, predicate, limit)
+        self.schema = reduction.schema if reduction else schema_of(output)
+        self._by_name = {column.name: column for column in reversed(source.columns)}
 
-    def batches(self) -> Generator[pa.RecordBatch, None, None]:
+    def batches(self) -> Batches:
         """Stream in bounded memory. Closing or dropping the generator stops the scan."""
-        return _Run(self, Recorder()).batches(streaming=True)
+        return self._batches(Recorder(), streaming=True)
 
     def reader(self) -> pa.RecordBatchReader:
         return pa.RecordBatchReader.from_batches(self.schema, self.batches())
 
     def to_table(self) -> pa.Table:
-        batches = list(_Run(self, Recorder()).batches(streaming=False))
+        batches = list(self._batches(Recorder(), streaming=False))
         if not (batches and self.follow_file_layout):
             return pa.Table.from_batches(batches, self.schema)
-        if all(batch.schema == batches[0].schema for batch in batches):
+        try:
             return pa.Table.from_batches(batches)
-        tables = (pa.Table.from_batches([batch]) for batch in batches)
-        return pa.concat_tables(tables, promote_options="permissive")
+        except pa.ArrowInvalid:
+            tables = (pa.Table.from_batches([batch]) for batch in batches)
+            return pa.concat_tables(tables, promote_options="permissive")
 
     def count(self) -> int:
         """Count rows, decoding only what the predicate tests, and nothing where statistics do."""
-        return _Run(Scan(self.source, (), self.predicate, self.limit), Recorder()).count()
-
-    def explain(self) -> Profile:
-        """Return what a run would prune and decide at first, reading footers but no rows."""
-        plan = Profile()
-        _Run(self, Recorder([plan])).predict()
-        return plan
-
-
-class _Run:
-    """One execution of a scan."""
-
-    def __init__(self, scan: Scan, recorder: Recorder) -> None:
-        self._scan = scan
-        self._recorder = recorder
-        self._settings = scan.source.settings
-        self._binder = Binder(
-            scan.source.columns, scan.output, scan.follow_file_layout, scan.reduction
-        )
-        self._runner = RowGroupRunner(scan.source, scan.limit, recorder)
-        self._threads = max(self._settings.window, os.cpu_count() or 1)
-        self._may_stop_early = scan.limit is not None or bool(
-            scan.reduction and scan.reduction.tightens
-        )
-
-    def batches(self, streaming: bool) -> Generator[pa.RecordBatch, None, None]:
-        wanted = self._scan.limit
-        if wanted == 0:
-            return
-        # Few threads should decode a stream: each keeps the memory that it once needed.
-        with (
-            self._pool() as openers,
-            self._pool(None if streaming else _native.use_huge_pages_in_thread) as pool,
-        ):
-            for batch in self._run(pool, self._work(openers, self._files()), streaming):
-                if wanted is not None and (wanted := wanted - batch.num_rows) <= 0:
-                    # Before the last batch, because its consumer need not come back for more.
-                    self._runner.warn_if_unaided()
-                    yield batch.slice(0, batch.num_rows + wanted)
-                    return
-                yield batch
-        self._runner.warn_if_unaided()
-
-    def count(self) -> int:
-        limit = self._scan.limit
-        total = 0
+        scan, recorder = Scan(self.source, (), self.predicate, self.limit), Recorder()
+        total, most = 0, float("inf") if self.limit is None else self.limit
 
         def undecided_files() -> Iterator[LiveFile]:
             nonlocal total
-            for file in self._files():
-                if limit is not None and total >= limit:
+            for file in scan._files(recorder):
+                if total >= most:
                     return
-                if file.predicate == TRUE and file.task.row_count and not file.task.load_deletes:
-                    total += file.task.row_count
-                    self._recorder.add(files_answered=1)
+                if file.known_rows:
+                    total += file.known_rows
+                    recorder.add(files_answered=1)
                 else:
                     yield file
 
-        with self._pool() as pool:
-            for batch in self._run(pool, self._work(pool, undecided_files()), streaming=False):
-                total += batch.num_rows
-                if limit is not None and total >= limit:
-                    break
-        self._runner.warn_if_unaided()
-        return total if limit is None else min(total, limit)
+        run = scan._run(recorder, streaming=False)
+        for batch in run.batches(undecided_files(), scan.file_scan):
+            total += batch.num_rows
+        return int(min(total, most))
 
-    def predict(self) -> None:
-        with self._pool() as pool:
-            for file, task in self._work(pool, self._files()):
-                self._runner.predict(file, task)
+    def explain(self) -> Profile:
+        """Return what a run would prune and decide at first, reading footers but no rows."""
+        recorder = Recorder([plan := Profile()])
+        self._run(recorder, streaming=False).predict(self._files(recorder), self.file_scan)
+        return plan
 
-    @contextmanager
-    def _pool(self, prepare: Callable[[], None] | None = None) -> Iterator[ThreadPoolExecutor]:
-        pool = ThreadPoolExecutor(self._threads, "lakehouse-offload", prepare)
-        try:
-            yield pool
-        finally:
-            # Calls in flight are not waited for: a frozen OSD must not hold up an interrupt.
-            self._runner.calls.stopped.set()
-            pool.shutdown(wait=False, cancel_futures=True)
+    def file_scans(self) -> Iterator[FileScan]:
+        """Yield the scan of each file that may hold a matching row."""
+        return map(self.file_scan, self._files(Recorder()))
 
-    def _files(self) -> Iterator[LiveFile]:
-        names = [column.name for column in self._scan.output]
-        source = pinned(self._scan.source, self._scan.predicate, names)
-        files = live_files(source, self._scan.predicate, self._recorder)
-        reduction = self._scan.reduction
-        return files_to_read(reduction, files, self._recorder) if reduction else files
-
-    def _work(self, pool: ThreadPoolExecutor, files: Iterable[LiveFile]) -> Iterator[Work]:
-        opened = run_ahead(
-            pool, self._open, files, max_items=self._threads, slow_start=self._may_stop_early
+    def file_scan(self, file: LiveFile) -> FileScan:
+        """Return the scan of one of the source's files. This reads its delete files."""
+        task = file.task
+        deletes = task.load_deletes() if task.load_deletes else Deletes()
+        if deletes.survivors != TRUE:
+            deletes = replace(deletes, survivors=simplify(deletes.survivors, file_bounds(task)))
+        tested = [*paths_of(file.predicate), *paths_of(deletes.survivors)]
+        tested += self.reduction.paths if self.reduction else ()
+        names = dict.fromkeys(path[0] for path in tested)
+        return FileScan(
+            task.location,
+            self.output,
+            file.predicate,
+            tuple(self._by_name[name] for name in names if name in self._by_name),
+            dict(task.constants),
+            deletes,
+            self.reduction,
+            self.limit,
+            self.follow_file_layout,
+            content=task.held.read(0, task.held.size) if task.held else None,
+            may_restripe=task.may_restripe,
         )
-        for file in opened:
-            groups: Iterable[RowGroup] = file.row_groups
-            if reduction := self._scan.reduction:
-                groups = row_groups_to_read(reduction, file.plan, self._recorder)
-            for group in groups:
-                if task := file.task_for(group):
-                    yield file, task
-                else:
-                    self._recorder.add(row_groups_pruned=1)
 
-    def _open(self, live: LiveFile) -> OpenFile:
-        if live.task.held:
-            return OpenFile(live, live.task.held, self._binder, self._settings)
-        stored = self._scan.source.open(live.task.location)
-        file = OpenFile(live, stored, self._binder, self._settings)
+    def _run(self, recorder: Recorder, streaming: bool) -> "Run":
+        source = self.source
+        return Run(
+            source.name,
+            source.settings,
+            source.open,
+            recorder,
+            streaming,
+            self.limit,
+            self.reduction,
+        )
+
+    def _batches(self, recorder: Recorder, streaming: bool) -> Batches:
+        return self._run(recorder, streaming).batches(self._files(recorder), self.file_scan)
+
+    def _files(self, recorder: Recorder) -> Iterator[LiveFile]:
+        source = pinned(self.source, self.predicate, [column.name for column in self.output])
+        files = live_files(source, self.predicate, recorder)
+        if not (reduction := self.reduction):
+            yield from files
+            return
+        for file in reduction.ordered(list(files), lambda file: file_bounds(file.task)):
+            bounds_of = file_bounds(file.task)
+            if simplify(reduction.cutoff, bounds_of) == FALSE:
+                recorder.add(files_pruned=1)
+            elif file.known_rows and reduction.answer(bounds_of, file.known_rows):
+                recorder.add(files_answered=1)
+            else:
+                yield file
+
+
+def run_file_scans(
+    scans: Sequence[FileScan],
+    name: str,
+    settings: Settings,
+    open_file: Callable[[str], StoredFile],
+    streaming: bool = True,
+) -> Batches:
+    """Yield the rows of some file scans of one scan, which therefore share a limit and a reduction.
+
+    `name` is the table's, for messages. Files are opened only through `open_file`.
+    """
+    if scans:
+        first = scans[0]
+        run = Run(name, settings, open_file, Recorder(), streaming, first.limit, first.reduction)
+        yield from run.batches(scans, lambda scan: scan)
+
+
+class Run:
+    """One execution of file scans. When it ends, for any reason, its files are closed."""
+
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        open_file: Callable[[str], StoredFile],
+        recorder: Recorder,
+        streaming: bool,
+        limit: int | None,
+        reduction: Reduction | None,
+    ) -> None:
+        self._settings, self._open_file, self._recorder = settings, open_file, recorder
+        self._streaming, self._limit, self._reduction = streaming, limit, reduction
+        self._may_stop_early = limit is not None or bool(reduction and reduction.tightens)
+        self._bindings = Bindings()
+        self._runner = runner = RowGroupRunner(name, settings, recorder, collects=not streaming)
+        # Few threads should decode a stream: each keeps the memory that it once needed.
+        self._openers = Workers(lambda: min(runner.threads(), _MOST_OPENERS))
+        self._scanners = Workers(runner.threads)
+        self._open_files: set[StoredFile] = set()
+
+    def batches(self, files: Iterable[File], scan_of: Callable[[File], FileScan]) -> Batches:
+        """`scan_of` is called on the threads that open files."""
+        if (wanted := self._limit) == 0:
+            return
+        with closing(self):
+            batches = self._scanned(self._row_groups(files, scan_of))
+            for batch in self._reduction.results(batches) if self._reduction else batches:
+                if wanted is not None and (wanted := wanted - batch.num_rows) <= 0:
+                    last = batch.slice(0, batch.num_rows + wanted)
+                    break
+                yield batch
+            else:
+                last = None
+        # Before the last batch, because its consumer need not come back for more.
+        self._runner.warn_if_unaided()
+        if last is not None:
+            yield last
+
+    def predict(self, files: Iterable[File], scan_of: Callable[[File], FileScan]) -> None:
+        with closing(self):
+            for file, group in self._closing_files(self._row_groups(files, scan_of)):
+                self._runner.predict(file, group)
+
+    def close(self) -> None:
+        self._runner.osds.stopped.set()
+        self._openers.stop()
+        self._scanners.stop()
+        for stored in list(self._open_files):
+            self._close(stored)
+
+    def _row_groups(
+        self, files: Iterable[File], scan_of: Callable[[File], FileScan]
+    ) -> Iterator[tuple[OpenFile, RowGroupScan]]:
+        for file in self._openers.run_ahead(
+            lambda file: self._open(scan_of(file)), files, slow_start=self._may_stop_early
+        ):
+            group = None
+            for group in file.row_groups(self._recorder):
+                yield file, group
+            if group is None:
+                self._close(file.stored)
+
+    def _closing_files(
+        self, parts: Iterable[tuple[OpenFile, Part]]
+    ) -> Iterator[tuple[OpenFile, Part]]:
+        """Close each file when the consumer has come to the next."""
+        last = None
+        for file, part in parts:
+            if last and last is not file:
+                self._close(last.stored)
+            last = file
+            yield file, part
+
+    def _open(self, scan: FileScan) -> OpenFile:
+        if scan.content is not None:
+            held = MemoryFile(scan.location, scan.content)
+            return OpenFile(scan, held, self._bindings, self._settings)
+        stored = self._open_file(scan.location)
+        self._open_files.add(stored)
+        file = OpenFile(scan, stored, self._bindings, self._settings)
         self._recorder.add(files_scanned=1, bytes_received=stored.bytes_read)
         return file
 
-    def _run(
-        self, pool: ThreadPoolExecutor, work: Iterable[Work], streaming: bool
-    ) -> Iterator[pa.RecordBatch]:
-        def start(item: Work) -> Iterable[pa.RecordBatch]:
+    def _close(self, stored: StoredFile) -> None:
+        self._open_files.discard(stored)
+        stored.close()
+
+    def _scanned(self, work: Iterable[tuple[OpenFile, RowGroupScan]]) -> Iterator[pa.RecordBatch]:
+        runner, streaming = self._runner, self._streaming
+
+        def start(item: tuple[OpenFile, RowGroupScan]) -> tuple[OpenFile, Iterable[pa.RecordBatch]]:
             """Scan a row group, or as much of it as a streaming scan may hold."""
-            batches = self._runner.batches(*item)
+            batches = runner.batches(*item)
+            if not streaming:
+                return item[0], list(batches)
             ready, size = [], 0
             for batch in batches:
                 ready.append(batch)
-                if streaming and (size := size + batch.get_total_buffer_size()) >= _PIECE_BYTES:
-                    return chain(ready, batches)
-            return ready
+                if (size := size + batch.get_total_buffer_size()) >= _PIECE_BYTES:
+                    return item[0], chain(ready, batches)
+            return item[0], ready
 
-        def weigh(item: Work) -> float:
-            kernel = item[1].kernel
-            rows_bytes = self._runner.policy.share(item[1]) * kernel.output_decoded_bytes
-            return kernel.stored_bytes + (min(rows_bytes, _PIECE_BYTES) if streaming else 0)
+        def weigh(item: tuple[OpenFile, RowGroupScan]) -> float:
+            file, group = item
+            # Only while replies come back does the window grow, and then no chunks are held.
+            chunks = 0 if runner.threads() > first_threads else group.stored_bytes
+            if not streaming:
+                return chunks
+            rows = runner.policy.share(group, file.scan.limit) * group.output_decoded_bytes
+            return chunks + min(rows, _PIECE_BYTES)
 
-        results = run_ahead(
-            pool,
+        first_threads = runner.threads()
+        results = self._scanners.run_ahead(
             start,
             work,
-            max_items=self._threads if streaming else 4 * self._threads,
+            queued=0 if streaming or self._may_stop_early else _QUEUED_ROW_GROUPS,
             slow_start=self._may_stop_early,
             weigh=weigh,
-            max_weight=self._settings.window * _BYTES_PER_CALL if streaming else _FETCH_BYTES,
+            max_weight=runner.osds.window * _BYTES_PER_CALL if streaming else _FETCH_BYTES,
         )
-        batches = chain.from_iterable(results)
-        return self._scan.reduction.results(batches) if self._scan.reduction else batches
-
-
-def _check(
-    source: Source, output: Sequence[Column], predicate: Predicate, limit: int | None
-) -> None:
-    if limit is not None and not (isinstance(limit, int) and limit >= 0):
-        raise InvalidInputError(f"the limit is {limit!r}; use a whole number, zero or more")
-    if depth_of(predicate) > MAX_PREDICATE_DEPTH:
-        raise UnsupportedError(f"the filter nests AND and OR more than {MAX_PREDICATE_DEPTH} deep")
-    for path in paths_of(predicate):
-        find_column(source.columns, path)
-    level = list(output)
-    for _ in range(MAX_SCHEMA_DEPTH):
-        if not (level := [child for column in level for child in column.children]):
-            return
-    raise UnsupportedError(f"a column of {source.name} nests more than {MAX_SCHEMA_DEPTH} deep")
+        return chain.from_iterable(batches for _, batches in self._closing_files(results))

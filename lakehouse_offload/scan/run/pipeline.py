@@ -1,42 +1,116 @@
-"""Runs work ahead of its consumer, in order and within bounds."""
+"""Runs work on threads ahead of its consumer, in order and within bounds.
 
+A future for each row group would cost as much as the call to its OSD. So a thread takes one job
+after another from a queue, and a consumer that collects everything sleeps through many of them.
+"""
+
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_MOST_THREADS = 1024
 
-def run_ahead(
-    pool: Executor,
-    work: Callable[[Item], Result],
-    items: Iterable[Item],
-    *,
-    max_items: int,
-    slow_start: bool = False,
-    weigh: Callable[[Item], float] = lambda _: 0,
-    max_weight: float = float("inf"),
-) -> Iterator[Result]:
-    """Yield `work(item)` for each item. Results that are running or waiting number at most
-    `max_items` and, beyond the first, weigh at most `max_weight`.
 
-    With `slow_start` the window opens from one item, for a consumer that may need no more.
-    """
-    pending: deque[tuple[Future[Result], float]] = deque()
-    window = 1 if slow_start else max_items
-    weight = 0.0
-    for item in items:
-        item_weight = weigh(item)
-        while pending and weight + item_weight > max_weight:
-            weight -= pending[0][1]
-            yield pending.popleft()[0].result()
-        pending.append((pool.submit(work, item), item_weight))
-        weight += item_weight
-        while pending and (len(pending) >= window or pending[0][0].done()):
-            weight -= pending[0][1]
-            yield pending.popleft()[0].result()
-            window = min(window + 1, max_items)
-    while pending:
-        yield pending.popleft()[0].result()
+class _Job(Generic[Item, Result]):
+    __slots__ = ("error", "item", "result", "unfinished", "weight", "work")
+    result: Result
+
+    def __init__(self, work: Callable[[Item], Result], item: Item, weight: float) -> None:
+        self.work, self.item, self.weight = work, item, weight
+        self.error: list[BaseException] = []
+        self.unfinished = threading.Lock()
+        self.unfinished.acquire()
+
+    def run(self) -> None:
+        try:
+            self.result = self.work(self.item)
+        except BaseException as error:
+            self.error.append(error)
+        self.unfinished.release()
+
+    def outcome(self) -> Result:
+        with self.unfinished:
+            if self.error:
+                raise self.error.pop()
+            return self.result
+
+
+class Workers:
+    """As many threads as `count()` says, each started when there is work for it."""
+
+    def __init__(self, count: Callable[[], int]) -> None:
+        self._count = count
+        self._pool = ThreadPoolExecutor(_MOST_THREADS, "lakehouse-offload")
+        self._lock = threading.Lock()
+        self._queue: deque[_Job[Any, Any]] = deque()
+        self._running = 0
+
+    def run_ahead(
+        self,
+        work: Callable[[Item], Result],
+        items: Iterable[Item],
+        *,
+        queued: int = 0,
+        slow_start: bool = False,
+        weigh: Callable[[Item], float] | None = None,
+        max_weight: float = float("inf"),
+    ) -> Iterator[Result]:
+        """Yield `work(item)` for each item. Ahead of the consumer are a job for each thread and
+        `queued` more, which beyond the first weigh at most `max_weight`.
+
+        With `slow_start` it begins with one job, for a consumer that may need no more.
+        """
+        ahead: deque[_Job[Item, Result]] = deque()
+        weight, taken = 0.0, 0
+
+        def take() -> Result:
+            nonlocal weight, taken
+            if queued and not slow_start and ahead[0].unfinished.locked():
+                with ahead[min(queued, len(ahead)) // 2].unfinished:
+                    pass
+            weight, taken = weight - ahead[0].weight, taken + 1
+            return ahead.popleft().outcome()
+
+        for item in items:
+            job = _Job(work, item, weigh(item) if weigh else 0.0)
+            while ahead and weight + job.weight > max_weight:
+                yield take()
+            ahead.append(job)
+            weight += job.weight
+            self._submit(job)
+            while ahead and (
+                len(ahead) >= self._count() + queued
+                or (slow_start and len(ahead) > taken)
+                or not ahead[0].unfinished.locked()
+            ):
+                yield take()
+        while ahead:
+            yield take()
+
+    def stop(self) -> None:
+        """Jobs that are running are not waited for: a frozen OSD must not hold up an interrupt."""
+        self._queue.clear()
+        self._pool.shutdown(wait=False)
+
+    def _submit(self, job: _Job[Any, Any]) -> None:
+        with self._lock:
+            self._queue.append(job)
+            if self._running >= self._count():
+                return
+            self._running += 1
+        self._pool.submit(self._work)
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                try:
+                    job = self._queue.popleft()
+                except IndexError:
+                    self._running -= 1
+                    return
+            job.run()

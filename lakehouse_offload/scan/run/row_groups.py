@@ -1,227 +1,247 @@
-"""Scans one row group: on the storage side if that is possible and pays, else in the client."""
+"""Decides where one row group is scanned, and has an OSD or the client scan it."""
 
 import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pyarrow as pa
 
 from lakehouse_offload import _native
-from lakehouse_offload.ceph.scan_call import BusyError
+from lakehouse_offload._native import RowGroupScan
+from lakehouse_offload.ceph.scan_call import REQUEST_TOO_LARGE, BusyError
 from lakehouse_offload.errors import NotOffloadableError, NotOnCephError, OffloadWarning
-from lakehouse_offload.model.source import Source
 from lakehouse_offload.placement.extent import Extent, advice_for, remedy_of
 from lakehouse_offload.scan.plan.footer import decoding
-from lakehouse_offload.scan.plan.indexes import Read
 from lakehouse_offload.scan.plan.open_file import OpenFile
-from lakehouse_offload.scan.plan.planning import RowGroupTask
+from lakehouse_offload.scan.plan.routing import as_value
 from lakehouse_offload.scan.profiling import Decision, Recorder
-from lakehouse_offload.scan.run.cluster_calls import ClusterCalls
-from lakehouse_offload.scan.run.policy import Policy, Way
+from lakehouse_offload.scan.run.osds import OsdScheduler
+from lakehouse_offload.scan.run.policy import Choice, Cost, Policy, usable_cores
+from lakehouse_offload.settings import Settings
 
 _REPLY_BYTES = 8 << 20
 # How long `auto` waits for a busy OSD when offloading clearly wins; else it does not wait at all.
 _BUSY_PATIENCE_SECONDS = 0.25
+_MANY_ROWS = NotOffloadableError("so many rows match that the stored chunks are cheaper to send")
+_LARGE_REQUEST = NotOffloadableError("the request is so large that the stored chunks cost less")
+_COUNTING = Choice("Plain", 0)
 
 
-class _CheaperHereError(NotOffloadableError):
-    """Nothing is wrong: decoding the row group in the client is the better choice."""
+@dataclass(slots=True)
+class _Trip:
+    """One row group on its way."""
 
-
-@dataclass
-class _Progress:
+    file: OpenFile
+    group: RowGroupScan
+    extent: Extent | None = None
+    choice: Choice | None = None
+    refusal: NotOffloadableError | None = None
+    """Why the client scans it, from `next_row` on."""
     next_row: int = 0
     rows: int = 0
+    bytes_sent: int = 0
     bytes_received: int = 0
+    call_seconds: float = 0.0
     storage_cpu_seconds: float = 0.0
-    refusal: NotOffloadableError | None = None
+
+    @property
+    def rows_left(self) -> int | None:
+        limit = self.file.scan.limit
+        return None if limit is None else limit - self.rows
+
+    @property
+    def is_here_by_choice(self) -> bool:
+        return self.refusal in (_MANY_ROWS, _LARGE_REQUEST) or isinstance(self.refusal, BusyError)
 
 
 class RowGroupRunner:
     """The state that the row groups of one scan share. Any thread may call it."""
 
-    def __init__(self, source: Source, limit: int | None, recorder: Recorder) -> None:
-        self.policy = Policy(limit)
-        self.calls = ClusterCalls(source.settings)
-        self._name = source.name
-        self._settings = source.settings
-        self._insists = source.settings.mode == "always"
-        self._limit = limit
-        self._recorder = recorder
-        self._obstacles: Counter[str] = Counter()
-        self._any_offloaded = False
+    def __init__(self, name: str, settings: Settings, recorder: Recorder, collects: bool) -> None:
+        """`collects` says that all rows will be held at once."""
+        self._cores = usable_cores()
+        self.policy = Policy(self._cores)
+        self.osds = OsdScheduler(settings)
+        self._name, self._settings, self._recorder = name, settings, recorder
+        self._collects = collects
+        self._insists = settings.mode == "always"
+        self._fewest_threads = max(self.osds.window, self._cores)
+        self._obstacles: Counter[tuple[str, str]] = Counter()
+        self._offloaded = self._local = 0
         self._may_read_objects = True
 
-    def batches(self, file: OpenFile, whole: RowGroupTask) -> Iterator[pa.RecordBatch]:
-        if file.is_held:
-            for batch in file.scan_here(whole, 0, self._limit, file.stored.read):
+    def threads(self) -> int:
+        """More threads than processors help only while they wait for OSDs."""
+        lead = self._fewest_threads + self._offloaded - self._local
+        return max(self._fewest_threads, min(self.osds.window, lead))
+
+    def batches(self, file: OpenFile, whole: RowGroupScan) -> Iterator[pa.RecordBatch]:
+        if file.scan.content is not None:
+            for batch in file.scan_here(whole, 0, file.scan.limit, file.stored.read):
                 self._recorder.add(rows=batch.num_rows)
                 yield batch
             return
         started = time.perf_counter()
-        if not (task := self._narrowed(file, whole)):
+        if not (trip := self._decided(file, whole, may_call=True)):
             return
-        progress = _Progress()
+        choice = trip.choice
+        cpu_before = time.thread_time() if choice and choice.guess else 0.0
         try:
-            for batch in self._scan(file, task, progress):
-                progress.rows += batch.num_rows
-                yield batch
+            if trip.extent and choice and not trip.refusal:
+                yield from self._in_osd(trip, trip.extent, choice)
+            if trip.refusal:
+                yield from self._here(trip, trip.refusal)
         except GeneratorExit:
-            self._record(file, task, progress, time.perf_counter() - started)
+            self._record(trip, time.perf_counter() - started)
             raise
-        self.policy.observe(task, progress.rows)
-        self._record(file, task, progress, time.perf_counter() - started)
+        if trip.rows != file.scan.limit:
+            self.policy.observe_rows(trip.group, trip.rows)
+        if choice and choice.guess and (choice.way == "Chunks") == bool(trip.refusal):
+            # A stream's consumer may have finished it, by another thread's clock.
+            cpu = min(max(time.thread_time() - cpu_before, 0), time.perf_counter() - started)
+            measured = Cost(trip.bytes_sent + trip.bytes_received, cpu, trip.call_seconds)
+            self.policy.observe_cost(choice.way, choice.guess, measured)
+        self._record(trip, time.perf_counter() - started)
 
-    def predict(self, file: OpenFile, whole: RowGroupTask) -> None:
+    def predict(self, file: OpenFile, whole: RowGroupScan) -> None:
         """Record the decision for a row group without reading it."""
-        if not file.is_held and (task := self._narrowed(file, whole)):
-            progress = _Progress()
-            try:
-                file.route.locate(task.group)
-                self._choose(task)
-            except NotOffloadableError as refusal:
-                progress.refusal = refusal
-            self._record(file, task, progress, 0.0)
+        if file.scan.content is None and (trip := self._decided(file, whole, may_call=False)):
+            trip.bytes_sent = 0 if trip.refusal else trip.group.request_bytes
+            self._record(trip, 0.0)
 
     def warn_if_unaided(self) -> None:
         """Say once what stood in the way, if data on Ceph was scanned with no help from it."""
-        if self._obstacles and not self._any_offloaded and self._settings.mode == "auto":
+        if self._obstacles and not self._offloaded and self._settings.mode == "auto":
             ((obstacle, _),) = self._obstacles.most_common(1)
-            message = f"{self._name} was read in the client, not offloaded: {obstacle}"
-            warnings.warn(message, OffloadWarning, stacklevel=2)
+            message = f"was read in the client, not offloaded: {NotOffloadableError(*obstacle)}"
+            warnings.warn(f"{self._name} {message}", OffloadWarning, stacklevel=2)
 
-    def _narrowed(self, file: OpenFile, whole: RowGroupTask) -> RowGroupTask | None:
-        def read(offset: int, length: int) -> bytes:
-            self._recorder.add(bytes_received=length)
-            return file.stored.read(offset, length)
+    def _decided(self, file: OpenFile, group: RowGroupScan, may_call: bool) -> _Trip | None:
+        """Return None if the file's indexes rule the row group out."""
+        if group.residual.lookups:
 
-        if not (task := file.narrow(whole, read)):
-            self._recorder.add(row_groups_pruned=1)
-        return task
+            def read(offset: int, length: int) -> bytes:
+                self._recorder.add(bytes_received=length)
+                return file.stored.read(offset, length)
 
-    def _scan(
-        self, file: OpenFile, task: RowGroupTask, progress: _Progress
-    ) -> Iterator[pa.RecordBatch]:
-        extent = None
-        try:
-            extent = file.route.locate(task.group)
-            if not self._insists and self.policy.wants_count(task):
-                self.policy.observe(task, self._count(extent, task, progress))
-            yield from self._offload(extent, self._choose(task), task, progress)
-            return
-        except NotOffloadableError as refusal:
-            if self._insists:
-                where = f"row group {task.group.index} of {file.stored.location}"
-                problem = (
-                    f"offload.mode is always, but {where} cannot be offloaded: {refusal.reason}"
-                )
-                raise NotOffloadableError(problem, self._remedy(file, refusal)) from refusal
-            progress.refusal = refusal.with_traceback(None)
-        if self.calls.stopped.is_set():
-            return
-        is_sound = isinstance(progress.refusal, _CheaperHereError | BusyError)
-        if extent and is_sound and (batches := self._scan_object_here(extent, task, progress)):
-            with decoding(file.stored.location):
-                yield from map(pa.record_batch, batches)
-        else:
-            read = self._counting(file.stored.read, progress)
-            yield from file.scan_here(task, progress.next_row, self._rows_left(progress), read)
+            if not (narrowed := file.narrow(group, read)):
+                self._recorder.add(row_groups_pruned=1)
+                return None
+            group = narrowed
+        place = file.route.extent_of(group.start, group.end)
+        if not isinstance(place, Extent):
+            return _Trip(file, group, refusal=place)
+        if group.request_bytes > _native.MAX_REQUEST_BYTES:
+            return _Trip(file, group, refusal=REQUEST_TOO_LARGE)
+        policy, limit = self.policy, file.scan.limit
+        trip = _Trip(file, group, place, policy.clear_win(group, limit))
+        if not trip.choice and may_call and not self._insists and policy.wants_count(group, limit):
+            matches = sum(map(len, self._in_osd(trip, place, _COUNTING)))
+            trip.next_row = trip.rows = 0
+            trip.call_seconds = 0.0
+            if trip.refusal:
+                return trip
+            policy.observe_rows(group, matches)
+            trip.choice = policy.clear_win(group, limit)
+        if not trip.choice:
+            trip.choice = policy.weigh(group, limit, self.osds.window, self._insists)
+            if trip.choice.way == "Chunks":
+                is_request = policy.has_large_request(group)
+                trip.refusal = _LARGE_REQUEST if is_request else _MANY_ROWS
+        return trip
 
-    def _choose(self, task: RowGroupTask) -> Way:
-        way = self.policy.choose(task, must_offload=self._insists)
-        if way == "Chunks":
-            raise _CheaperHereError("so many rows match that the stored chunks are cheaper to send")
-        return way
-
-    def _count(self, extent: Extent, task: RowGroupTask, progress: _Progress) -> int:
-        counted = _Progress()
-        counting = replace(task, kernel=task.kernel.counting())
-        rows = sum(map(len, self._offload(extent, "Plain", counting, counted)))
-        progress.bytes_received += counted.bytes_received
-        progress.storage_cpu_seconds += counted.storage_cpu_seconds
-        return rows
-
-    def _offload(
-        self, extent: Extent, way: Way, task: RowGroupTask, progress: _Progress
-    ) -> Iterator[pa.RecordBatch]:
-        patience = _BUSY_PATIENCE_SECONDS if self.policy.is_clear_win(task) else 0.0
+    def _in_osd(self, trip: _Trip, extent: Extent, choice: Choice) -> Iterator[pa.RecordBatch]:
+        """Stop at the first failure, which becomes the trip's refusal."""
+        patience = 0.0 if choice.guess else _BUSY_PATIENCE_SECONDS
         if self._insists:
             patience = self._settings.timeout_seconds
-        while self._rows_left(progress) != 0:
-            request = task.kernel.encode(
-                shift=extent.shift,
-                first_row=progress.next_row,
-                limit=self._rows_left(progress),
-                max_reply_bytes=_REPLY_BYTES,
-                compression=way,
+        pauses = None
+        while (limit := trip.rows_left) != 0:
+            request = trip.group.encode(
+                extent.shift, trip.next_row, limit, _REPLY_BYTES, choice.way, choice is _COUNTING
             )
-            answer = self.calls.scan(extent, request, patience)
-            progress.bytes_received += answer.size_bytes
-            progress.storage_cpu_seconds += answer.cpu_seconds
-            yield from answer.batches
+            trip.bytes_sent += len(request)
+            try:
+                answer = self.osds.scan(extent, request, choice.likely_bytes)
+            except NotOffloadableError as failure:
+                pauses = pauses or self.osds.pauses(patience)
+                if isinstance(failure, BusyError) and next(pauses, False):
+                    continue
+                trip.refusal = as_value(failure)
+                return
+            pauses = None
+            trip.bytes_received += answer.size_bytes
+            trip.call_seconds += answer.seconds
+            trip.storage_cpu_seconds += answer.cpu_seconds
+            for batch in answer.batches:
+                trip.rows += batch.num_rows
+                yield batch
             if answer.next_row is None:
                 return
-            progress.next_row = answer.next_row
+            trip.next_row = answer.next_row
 
-    def _scan_object_here(
-        self, extent: Extent, task: RowGroupTask, progress: _Progress
-    ) -> Iterator[_native.Exported] | None:
-        """Fetch and verify chunks from the object. None if the file must be read after all."""
+    def _here(self, trip: _Trip, refusal: NotOffloadableError) -> Iterator[pa.RecordBatch]:
+        file, group = trip.file, trip.group
+        if self._insists:
+            where = f"row group {group.index} of {file.stored.location}"
+            problem = f"offload.mode is always, but {where} cannot be offloaded: {refusal.reason}"
+            raise NotOffloadableError(problem, self._remedy(file, refusal))
+        if self.osds.stopped.is_set():
+            return
+        if self._collects:
+            _native.use_huge_pages_in_thread()
+        extent = trip.extent if trip.is_here_by_choice and self._may_read_objects else None
 
         def read(offset: int, length: int) -> bytes:
-            with self.policy.link.transferring(length):
-                return self.calls.read(extent, offset, length)
-
-        if self._may_read_objects:
-            first_row, end_row = progress.next_row, task.group.row_count
-            try:
-                return task.kernel.run(
-                    self._counting(read, progress),
-                    first_row=first_row,
-                    end_row=end_row,
-                    limit=self._rows_left(progress),
-                )
-            except (NotOffloadableError, _native.NativeError):
-                # Such as for a user who may call the class, but not read objects.
-                self._may_read_objects = False
-        return None
-
-    @staticmethod
-    def _counting(read: Read, progress: _Progress) -> Read:
-        def counted(offset: int, length: int) -> bytes:
-            data = read(offset, length)
-            progress.bytes_received += len(data)
+            if extent:
+                with self.policy.link.transferring(length):
+                    data = self.osds.read(extent, offset, length)
+            else:
+                data = file.stored.read(offset, length)
+            trip.bytes_received += len(data)
             return data
 
-        return counted
-
-    def _rows_left(self, progress: _Progress) -> int | None:
-        return None if self._limit is None else self._limit - progress.rows
+        first_row, limit = trip.next_row, trip.rows_left
+        batches: Iterator[pa.RecordBatch] | None = None
+        if extent:
+            try:
+                found = group.run(read, first_row=first_row, end_row=group.row_count, limit=limit)
+                batches = map(pa.record_batch, found)
+            except (NotOffloadableError, _native.NativeError):
+                # Such as for a user who may call the class, but not read objects.
+                self._may_read_objects, extent = False, None
+        with decoding(file.stored.location):
+            for batch in batches or file.scan_here(group, first_row, limit, read):
+                trip.rows += batch.num_rows
+                yield batch
 
     def _remedy(self, file: OpenFile, refusal: NotOffloadableError) -> str:
-        return advice_for(self._name, remedy_of(refusal), may_restripe=file.in_table)
+        return advice_for(self._name, remedy_of(refusal), may_restripe=file.scan.may_restripe)
 
-    def _record(
-        self, file: OpenFile, task: RowGroupTask, progress: _Progress, seconds: float
-    ) -> None:
-        refusal = progress.refusal
-        remedy = self._remedy(file, refusal) if refusal else ""
+    def _record(self, trip: _Trip, seconds: float) -> None:
+        file, refusal = trip.file, trip.refusal
+        reason, remedy = "in a copy" if file.route.is_copy else "in place", ""
         if refusal is None:
-            self._any_offloaded = True
-        elif not isinstance(refusal, NotOnCephError | _CheaperHereError | BusyError):
-            self._obstacles[str(NotOffloadableError(refusal.reason, remedy))] += 1
-        decision = Decision(
-            location=file.stored.location,
-            row_group=task.group.index,
-            side="local" if refusal else "offloaded",
-            reason=refusal.reason if refusal else "in a copy" if file.route.is_copy else "in place",
-            remedy=remedy,
-            stored_bytes=task.kernel.stored_bytes,
-            bytes_received=progress.bytes_received,
-            rows=progress.rows,
-            seconds=seconds,
-            storage_cpu_seconds=progress.storage_cpu_seconds,
-        )
-        self._recorder.decided(decision)
+            self._offloaded += 1
+        else:
+            self._local += 1
+            reason, remedy = refusal.reason, self._remedy(file, refusal)
+            if not (trip.is_here_by_choice or isinstance(refusal, NotOnCephError)):
+                self._obstacles[reason, remedy] += 1
+        if self._recorder.is_recording:
+            decision = Decision(
+                location=file.stored.location,
+                row_group=trip.group.index,
+                side="local" if refusal else "offloaded",
+                reason=reason,
+                remedy=remedy,
+                stored_bytes=trip.group.stored_bytes,
+                bytes_sent=trip.bytes_sent,
+                bytes_received=trip.bytes_received,
+                rows=trip.rows,
+                seconds=seconds,
+                storage_cpu_seconds=trip.storage_cpu_seconds,
+            )
+            self._recorder.decided(decision)
