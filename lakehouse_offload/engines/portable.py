@@ -40,18 +40,16 @@ class Opener:
     """Opens files as the table does until it is pickled, and then with a worker's own rights."""
 
     address: StoreAddress
-    file_io: str | None
-    """The class of an Iceberg table's FileIO."""
     original: Callable[[str], StoredFile] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Opener, (self.address, self.file_io)
+        return Opener, (self.address,)
 
     def open(self, location: str) -> StoredFile:
         if self.original:
             return self.original(location)
-        if self.file_io:
-            io = _file_io(self.address, self.file_io, is_s3(location), os.getpid())
+        if self.address.file_io:
+            io = _file_io(self.address, self.address.file_io, is_s3(location), os.getpid())
             return open_location(io, location)
         if not is_s3(location):
             return LocalFile(location, location)

@@ -2,30 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyiceberg.table import StaticTable
 
 from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.engines.arrow.filters import SplitExpression, names_in, split_expression
 from lakehouse_offload.engines.arrow.scanner import column_for, testable_columns
-from lakehouse_offload.engines.arrow.views import SourceView
 from lakehouse_offload.engines.portable import Opener, PlannedFile, PortableScan
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
-from lakehouse_offload.formats.delta.source import DeltaSource
-from lakehouse_offload.formats.iceberg.read.source import IcebergSource
-from lakehouse_offload.formats.parquet.source import ParquetSource
 from lakehouse_offload.model.columns import Column, Path
 from lakehouse_offload.model.source import Source, pinned
 from lakehouse_offload.model.statistics import UNKNOWN
-from lakehouse_offload.rowstore.source import PinnedSource
 from lakehouse_offload.scan.plan.planning import LiveFile, file_bounds, live_files
 from lakehouse_offload.scan.profiling import Recorder
 from lakehouse_offload.scan.run.executor import Scan
-from lakehouse_offload.storage.address import StoreAddress
-from lakehouse_offload.storage.s3_access import is_s3
+from lakehouse_offload.storage.address import address_of
 
 DEFAULT_TASK_BYTES = 64 << 20
 _MIN_TASK_BYTES = 1 << 10
@@ -63,7 +55,7 @@ def portable_scan(
         bounds = {path: found for path in paths if (found := bounds_of(path)) != UNKNOWN}
         return PlannedFile(scan.file_scan(file), file.task.size_bytes, file.known_rows, bounds)
 
-    opener = replace(_opener(source), original=source.open)
+    opener = _opener(source)
     with ThreadPoolExecutor(source.settings.threads) as pool:
         files = list(pool.map(planned, live_files(source, split.predicate, Recorder())))
     return PortableScan(
@@ -95,19 +87,8 @@ def _check(columns: object, names: Sequence[str], filter: object, task_bytes: ob
 
 
 def _opener(source: Source) -> Opener:
-    match source:
-        case SourceView(opener=None):
-            return _opener(source.base)
-        case PinnedSource():
-            return _opener(source.committed.source)
-        case IcebergSource(table=table, io=io):
-            catalog = None if isinstance(table, StaticTable) else table.catalog.name
-            file_io = f"{type(io).__module__}.{type(io).__qualname__}"
-            return Opener(StoreAddress.of_iceberg(io.properties, catalog), file_io)
-        case DeltaSource() if source.root.startswith("/") or is_s3(source.root):
-            return Opener(source.store.address, None)
-        case ParquetSource():
-            return Opener(source.address, None)
+    if address := address_of(source):
+        return Opener(address, source.open)
     raise UnsupportedError(
         f"workers cannot open {source.name}: it must lie on a mounted filesystem or in S3, "
         "and be opened without a `filesystem` of your own"

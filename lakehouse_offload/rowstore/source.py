@@ -17,6 +17,7 @@ from lakehouse_offload.rowstore.lineage import objects_of, verified
 from lakehouse_offload.rowstore.objects import MissingObjectsError
 from lakehouse_offload.rowstore.selection import Selection
 from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.address import StoreAddress, address_of
 from lakehouse_offload.storage.files import MemoryFile, StoredFile
 
 _MOST_RELOADS = 50
@@ -49,6 +50,10 @@ class _Over:
     @property
     def columns(self) -> Sequence[Column]:
         return self.committed.source.columns
+
+    @property
+    def address(self) -> StoreAddress | None:
+        return address_of(self.committed.source)
 
     def open(self, location: str) -> StoredFile:
         return self.committed.source.open(location)

@@ -24,6 +24,8 @@ class StoreAddress:
     region: str | None = None
     virtual_addressing: bool = False
     anonymous: bool = False
+    file_io: str | None = None
+    """The class of an Iceberg table's FileIO."""
 
     @classmethod
     def of_iceberg(cls, properties: Mapping[str, Any], catalog: str | None) -> "StoreAddress":
@@ -96,3 +98,8 @@ def _plain(endpoint: str | None) -> str | None:
         return None
     parts = urlsplit(endpoint)
     return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl().rstrip("/")
+
+
+def address_of(source: object) -> StoreAddress | None:
+    """Return where a source's files are. None if only this process can open them."""
+    return getattr(source, "address", None)

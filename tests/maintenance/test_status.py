@@ -1,11 +1,16 @@
 """`status` says what a scan would find."""
 
 import os
+import re
 from pathlib import Path
+
+import pyarrow.compute as pc
+import pytest
+from pyiceberg.table import StaticTable
 
 import lakehouse_offload as lo
 from tests.delta.builder import TableBuilder
-from tests.lakes import DeltaLake, incompressible, numbered
+from tests.lakes import DeltaLake, IcebergLake, incompressible, numbered
 
 
 def test_before_and_after_a_restripe(ceph_lake):
@@ -52,3 +57,21 @@ def test_a_missing_file_is_an_obstacle(lake):
     table = lake.create(numbered(0, 1))
     os.unlink(lake.files()[0])
     assert lo.status(table).obstacles[0].reason.startswith("cannot read the file")
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_scan_gives_the_remedy_that_status_gives(is_refused, tmp_path, cephfs_dir, cluster):
+    delta = DeltaLake(tmp_path, f"{cephfs_dir}/delta", cluster)
+    features = ["columnMapping", *["typeWidening"] * is_refused]
+    TableBuilder(Path(delta.location), numbered(0, 1).schema, features=features).append(
+        numbered(0, 5)
+    )
+    iceberg = IcebergLake(tmp_path, f"{cephfs_dir}/iceberg", cluster).create(numbered(0, 5))
+    if is_refused:
+        iceberg = StaticTable.from_metadata(iceberg.metadata_location)
+    for plain in (delta.open(), iceberg):
+        table = lo.offload(plain, cluster.properties | {"offload.mode": "always"})
+        advice = lo.status(table).advice
+        assert ("copy" if is_refused else "restripe") in advice.split()
+        with pytest.raises(lo.NotOffloadableError, match=re.escape(advice)):
+            lo.to_dataset(table).to_table(filter=pc.field("id") == 3)

@@ -7,6 +7,7 @@ from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.predicate import Predicate
 from lakehouse_offload.model.source import FileTask, PrunedFiles, Source, pinned
 from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.address import StoreAddress, address_of
 from lakehouse_offload.storage.files import StoredFile
 
 
@@ -35,6 +36,10 @@ class SourceView:
     @property
     def columns(self) -> Sequence[Column]:
         return self.base.columns
+
+    @property
+    def address(self) -> StoreAddress | None:
+        return None if self.opener else address_of(self.base)
 
     def plan(self, predicate: Predicate) -> Iterator[FileTask | PrunedFiles]:
         for task in self.base.plan(predicate) if self.tasks is None else self.tasks:

@@ -21,13 +21,15 @@ from lakehouse_offload.errors import (
 )
 from lakehouse_offload.formats.delta import host
 from lakehouse_offload.formats.delta.deletion_vectors import expanded_vectors, read_deletion_vector
+from lakehouse_offload.formats.delta.metadata import TableMetadata
 from lakehouse_offload.formats.delta.schema import check_readable, column_mapping_of, columns_of
 from lakehouse_offload.formats.delta.statistics import LogStatistics
-from lakehouse_offload.formats.delta.store import TableStore
+from lakehouse_offload.formats.delta.store import TableStore, store_refusal
 from lakehouse_offload.model.columns import find_column
 from lakehouse_offload.model.predicate import Predicate
 from lakehouse_offload.model.source import Deletes, FileTask
 from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import StoredFile
 
 _ESCAPED_BYTES = re.compile(rb"(\\u00[0-9A-Fa-f]{2})+")
@@ -70,6 +72,8 @@ class DeltaSource:
             is_hidden = "deletion_vector" not in self._actions.column_names
             may_have = is_hidden and "deletionVectors" in features
             self._deleted = expanded_vectors(table, self.store) if may_have else {}
+            refused = store_refusal(self.root, host.storage_options_of(table))
+            self._may_restripe = not (refused or TableMetadata.of(table).refusal())
         self._widens_types = any(feature.startswith("typeWidening") for feature in features)
         self._tasks: list[DeltaFileTask] | None = None
 
@@ -78,6 +82,10 @@ class DeltaSource:
 
     def plan(self, predicate: Predicate) -> list[DeltaFileTask]:
         return self.tasks()
+
+    @property
+    def address(self) -> StoreAddress | None:
+        return self.store.address if self.root.startswith(("/", "s3://")) else None
 
     def open(self, location: str) -> StoredFile:
         return self.store.open(location)
@@ -113,6 +121,7 @@ class DeltaSource:
                 partial(statistics.bounds, number, deletes is not None),
                 {key: values[number] for key, values in partitions.items()},
                 deletes,
+                may_restripe=self._may_restripe,
                 log_path=path,
             )
 

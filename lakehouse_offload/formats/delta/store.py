@@ -1,5 +1,6 @@
 """Where a Delta table's files lie, and how to open them with the table's storage options."""
 
+import os
 import re
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -67,6 +68,23 @@ class TableStore:
     @cached_property
     def _other(self) -> fs.FileSystem:
         return filesystem_at(self._uri, self._options)
+
+
+def store_refusal(root: str, options: Mapping[str, str]) -> str | None:
+    """Say why we cannot commit to this store, if that is so."""
+    # In both cases other writers do not rely on the store to refuse a second file of one name.
+    if root.startswith("s3:") and storage_option(options, "aws_s3_locking_provider"):
+        return "its commits go through a locking provider"
+    if root.startswith("/") and storage_option(options, "mount_allow_unsafe_rename") == "true":
+        return "MOUNT_ALLOW_UNSAFE_RENAME says that its filesystem has no hard links"
+    return None
+
+
+def storage_option(options: Mapping[str, str], name: str) -> str:
+    """Return a storage option in lower case. deltalake also looks in the environment."""
+    given = reversed({**os.environ, **options}.items())
+    names = (name, name.removeprefix("aws_"))
+    return next((str(value).lower() for key, value in given if key.lower() in names), "")
 
 
 def _own_options(address: StoreAddress, root: str) -> dict[str, str]:

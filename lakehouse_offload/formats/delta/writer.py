@@ -1,6 +1,5 @@
 """Where and how a Delta table wants new files, and the actions that commit them."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -24,7 +23,7 @@ from lakehouse_offload.formats.delta.history import Action, live_adds, logged_na
 from lakehouse_offload.formats.delta.host import storage_options_of
 from lakehouse_offload.formats.delta.metadata import TableMetadata
 from lakehouse_offload.formats.delta.source import DeltaFileTask, DeltaSource, reading_log
-from lakehouse_offload.formats.delta.store import TableStore
+from lakehouse_offload.formats.delta.store import TableStore, storage_option, store_refusal
 from lakehouse_offload.model.columns import Column, find_column
 from lakehouse_offload.model.predicate import TRUE
 from lakehouse_offload.model.source import FileTask
@@ -112,12 +111,8 @@ class DeltaWriter(TableWriter):
         )
 
     def refusal(self) -> str | None:
-        # In both cases other writers do not rely on the store to refuse a second file of one name.
-        if self.data_folder.startswith("s3:") and self._option("aws_s3_locking_provider"):
-            return "its commits go through a locking provider"
-        if self.data_folder.startswith("/") and self._option("mount_allow_unsafe_rename") == "true":
-            return "MOUNT_ALLOW_UNSAFE_RENAME says that its filesystem has no hard links"
-        return self.metadata.refusal()
+        root, options = self.data_folder, self._base.storage_options
+        return store_refusal(root, options) or self.metadata.refusal()
 
     def new_rows_refusal(self) -> str | None:
         """Say why we cannot give new rows their partitions, if that is so."""
@@ -135,7 +130,7 @@ class DeltaWriter(TableWriter):
             return "delta.setTransactionRetentionDuration would make it forget its last flush"
         if (
             self.data_folder.startswith("s3:")
-            and self._option("aws_s3_allow_unsafe_rename") == "true"
+            and storage_option(self._base.storage_options, "aws_s3_allow_unsafe_rename") == "true"
         ):
             return "with AWS_S3_ALLOW_UNSAFE_RENAME, one commit may overwrite another"
         return self.new_rows_refusal()
@@ -197,14 +192,6 @@ class DeltaWriter(TableWriter):
             copies=bool(change.removed and change.added) and change.read != TRUE,
         )
         return f"the change would bypass its {rule}" if rule else None
-
-    def _option(self, name: str) -> str:
-        """Return a storage option in lower case. deltalake also looks in the environment."""
-        options = {**os.environ, **self._base.storage_options}
-        names = (name, name.removeprefix("aws_"))
-        return next(
-            (str(v).lower() for k, v in reversed(options.items()) if k.lower() in names), ""
-        )
 
     def _add_of(self, task: FileTask) -> Action:
         """Reading the log again is needed only for partition values and deletion vectors."""

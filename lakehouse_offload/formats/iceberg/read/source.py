@@ -1,6 +1,7 @@
 """One snapshot of an Iceberg table, or the rows appended between two, planned from manifests."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 from pyiceberg.manifest import ManifestContent, ManifestEntry, ManifestEntryStatus, ManifestFile
@@ -23,12 +24,14 @@ from lakehouse_offload.formats.iceberg.read.manifests import (
 from lakehouse_offload.formats.iceberg.read.partitions import Partitioning
 from lakehouse_offload.formats.iceberg.read.schema import read_schema
 from lakehouse_offload.formats.iceberg.read.tasks import FileBounds, IcebergFileTask
+from lakehouse_offload.formats.iceberg.refusals import refusal, spec_refusal
 from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.predicate import FALSE, Predicate
 from lakehouse_offload.model.source import PrunedFiles
 from lakehouse_offload.model.statistics import simplify
 from lakehouse_offload.model.values import to_array
 from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import StoredFile
 
 
@@ -65,6 +68,12 @@ class IcebergSource(WithholdsCredentials):
     def columns(self) -> Sequence[Column]:
         return self._read_schema.columns
 
+    @property
+    def address(self) -> StoreAddress:
+        catalog = None if isinstance(self.table, StaticTable) else self.table.catalog.name
+        file_io = f"{type(self.io).__module__}.{type(self.io).__qualname__}"
+        return replace(StoreAddress.of_iceberg(self.io.properties, catalog), file_io=file_io)
+
     def open(self, location: str) -> StoredFile:
         return open_location(self.io, location)
 
@@ -81,8 +90,9 @@ class IcebergSource(WithholdsCredentials):
                     partitioning,
                     partitioning.manifest_filter(predicate),
                     partitioning.bucket_filter(predicate),
+                    not (refusal(self.table) or spec_refusal(self.metadata, spec_id)),
                 )
-            partitioning, manifest_may_match, bucket_may_match = by_spec[spec_id]
+            partitioning, manifest_may_match, bucket_may_match, may_restripe = by_spec[spec_id]
             if not manifest_may_match(manifest):
                 yield PrunedFiles(live_file_count(manifest))
                 continue
@@ -110,6 +120,7 @@ class IcebergSource(WithholdsCredentials):
                         if len(leaf.path) == 1
                     },
                     partial(loader.load, file, deletes) if deletes else None,
+                    may_restripe=may_restripe,
                     manifest=manifest,
                     entry=entry,
                     delete_entries=deletes,
