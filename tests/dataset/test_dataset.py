@@ -169,6 +169,7 @@ x = pl.col("x")
         *(x == math.nan, x != math.nan, x < math.nan, x <= math.nan, x > math.nan, x >= math.nan),
         *(x.is_in([0.0, math.nan]), ~x.is_in([1.0]), pl.col("f") == 0.1, pl.col("f") > 0.1),
         *((x > 6) | (pl.col("id") == 0), ~pl.col("id").is_in([0]), x > pl.col("f"), x * 2 > 3),
+        *(x == pl.col("f"), ~(x <= pl.col("f")), pl.lit(math.nan) > x, x != pl.col("id")),
     ],
     ids=str,
 )

@@ -1,21 +1,24 @@
 """A pyarrow Dataset over any source."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
+from pyarrow import fs
 
 from lakehouse_offload.engines.arrow.filters import with_nan_last
-from lakehouse_offload.engines.arrow.fragments import dataset_of_parts
 from lakehouse_offload.engines.arrow.scanner import DEFAULT_BATCH_ROWS, Projection, SourceScanner
 from lakehouse_offload.engines.arrow.views import SourceView
+from lakehouse_offload.errors import UnsupportedError
 from lakehouse_offload.model.columns import schema_of
 from lakehouse_offload.model.predicate import TRUE
 from lakehouse_offload.model.source import FileTask, Source, pinned
+
+_Rows = Callable[[], pa.Table]
 
 
 class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
@@ -35,7 +38,7 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
         schema = schema_of(source.columns) if schema is None else schema
         # One fragment needs no planning, which most uses would pay for in vain.
         whole = partial(_read, source, schema, filter)
-        super().__init__(schema, [dataset_of_parts(schema, [(source.name, whole)])])
+        super().__init__(schema, [_dataset_of_parts(schema, [(source.name, whole)])])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SourceDataset, (pinned(self.source), self.schema, self.condition)
@@ -100,7 +103,7 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
                 )
                 for task in self._tasks()
             ]
-            super().__init__(schema, [dataset_of_parts(schema, parts)])
+            super().__init__(schema, [_dataset_of_parts(schema, parts)])
             self._has_file_fragments = True
 
     def _tasks(self) -> list[FileTask]:
@@ -114,3 +117,47 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
 
 def _read(source: Source, schema: pa.Schema, filter: pc.Expression | None) -> pa.Table:
     return SourceScanner(source, schema, filter=filter).to_table()
+
+
+def _dataset_of_parts(schema: pa.Schema, parts: Sequence[tuple[str, _Rows]]) -> ds.Dataset:
+    """Return a plain pyarrow dataset with a fragment for each named part, read on demand.
+
+    Joins, unions and Acero read fragments in C++, and never call the methods of a Python subclass.
+    Ours are Arrow IPC files that exist only while they are open, and that our scan fills.
+    """
+    files = {f"{number}/{name}": rows for number, (name, rows) in enumerate(parts)}
+    filesystem = fs.PyFileSystem(_ScannedFiles(files))
+    ipc = ds.IpcFileFormat()
+    return ds.FileSystemDataset(
+        [ipc.make_fragment(path, filesystem) for path in files], schema, ipc
+    )
+
+
+class _ScannedFiles(fs.FileSystemHandler):  # type: ignore[misc]
+    def __init__(self, files: dict[str, _Rows]) -> None:
+        self._files = files
+
+    def get_type_name(self) -> str:
+        return "lakehouse-offload"
+
+    def normalize_path(self, path: str) -> str:
+        return path
+
+    def get_file_info(self, paths: list[str]) -> list[fs.FileInfo]:
+        return [fs.FileInfo(path, fs.FileType.File) for path in paths]
+
+    def open_input_file(self, path: str) -> pa.NativeFile:
+        rows = self._files[path]().unify_dictionaries()
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, rows.schema) as writer:
+            writer.write(rows)
+        return pa.BufferReader(sink.getvalue())
+
+    open_input_stream = open_input_file
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError("the fragments of an offloaded dataset can only be read")
+
+    get_file_info_selector = create_dir = delete_dir = delete_dir_contents = _refuse
+    delete_root_dir_contents = delete_file = move = copy_file = _refuse
+    open_output_stream = open_append_stream = _refuse

@@ -192,24 +192,9 @@ def _compared(node: FunctionCall, plain: pc.Expression) -> pc.Expression:
     operator: Comparison = _COMPARISONS[node.function]
     if isinstance(left, Constant):
         left, operator, right = right, MIRRORED[operator], left
-    left_is_nan = left.expression.is_nan()
-    if isinstance(right, Constant):
-        if not right.value.is_valid:
-            return plain
-        if right.value.as_py() == right.value.as_py():
-            return plain | left_is_nan if ">" in operator else plain
-        right_is_nan = pc.scalar(True)
-    else:
-        right_is_nan = right.expression.is_nan()
-    # Where either side is NaN, being NaN is the only thing to compare.
-    by_nan = {
-        "=": left_is_nan & right_is_nan,
-        "!=": ~left_is_nan | ~right_is_nan,
-        "<": ~left_is_nan & right_is_nan,
-        "<=": ~left_is_nan | right_is_nan,
-        ">": left_is_nan & ~right_is_nan,
-        ">=": left_is_nan | ~right_is_nan,
-    }[operator]
-    known = left.expression.is_valid() & right.expression.is_valid()
-    chosen = call("if_else", [left_is_nan | right_is_nan, by_nan, plain])
-    return call("if_else", [known, chosen, pc.scalar(pa.scalar(None, pa.bool_()))])
+    if isinstance(right, Constant) and right.value.as_py() == right.value.as_py():
+        nan_passes = ">" in operator and right.value.is_valid
+        return plain | left.expression.is_nan() if nan_passes else plain
+    # Where either side is NaN, being NaN is the only thing to compare: true sorts after false.
+    nans = [side.expression.is_nan() for side in node.arguments]
+    return call("if_else", [nans[0] | nans[1], call(node.function, nans), plain])

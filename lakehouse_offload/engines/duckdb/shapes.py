@@ -184,45 +184,48 @@ def _query(unread: str, **read: Any) -> dict[str, Any]:
     return keys(f"type {unread}", cte_map=ctes, modifiers=[lambda one: "type" in one], **read)
 
 
-# Each kind of parse node that is read, with a key that gives it away under any other name.
-_SYNTAX: dict[str, tuple[str, Any]] = {
-    "BASE_TABLE": (
-        "at_clause",
-        _parsed(
-            "sample schema_name catalog_name at_clause",
-            table_name=str,
-            column_name_alias=list,
-            qualified_name=_NAME,
-        ),
+_SYNTAX = {
+    "BASE_TABLE": _parsed(
+        "sample schema_name catalog_name at_clause column_name_alias",
+        table_name=str,
+        qualified_name=_NAME,
     ),
-    "COLUMN_REF": ("column_names", _parsed("class", column_names=[str])),
-    "FUNCTION": (
+    "COLUMN_REF": _parsed("class", column_names=[str]),
+    "FUNCTION": _parsed(
+        "class schema catalog filter is_operator arguments is_legacy_function_call distinct "
         "export_state",
-        _parsed(
-            "class schema catalog filter is_operator arguments qualified_name "
-            "is_legacy_function_call",
-            function_name=str,
-            distinct=bool,
-            export_state=bool,
-            order_bys=keys("type", orders=list),
-        ),
+        function_name=str,
+        qualified_name=_NAME,
+        order_bys=keys("type", orders=list),
     ),
-    "RECURSIVE_CTE_NODE": ("cte_name", _query("cte_name union_all left right aliases key_targets")),
-    "SELECT_NODE": (
-        "select_list",
-        _query(
-            "from_table where_clause group_expressions group_sets having sample qualify",
-            select_list=[lambda item: "alias" in item],
-            aggregate_handling=str,
-        ),
+    "JOIN": _parsed(
+        "sample left right condition join_type ref_type delim_flipped duplicate_eliminated_columns "
+        "is_implicit ranking_expression nearest_count nearest_order_type nearest_approx",
+        using_columns=[str],
     ),
-    "SET_OPERATION_NODE": ("setop_type", _query("setop_type left right setop_all children")),
-    "SHOW_REF": ("show_type", dict),
-    "STAR": ("exclude_list", dict),
-    "SUBQUERY": ("subquery", lambda node: "subquery" in node),
-    "TABLE_FUNCTION": ("with_ordinality", lambda node: "function_name" in node.get("function", ())),
+    "RECURSIVE_CTE_NODE": _query("cte_name union_all left right aliases key_targets"),
+    "SELECT_NODE": _query(
+        "from_table where_clause group_expressions group_sets having sample qualify",
+        select_list=[lambda item: "alias" in item],
+        aggregate_handling=str,
+    ),
+    "SET_OPERATION_NODE": _query("setop_type left right setop_all children"),
+    "SUBQUERY": lambda node: "subquery" in node and "alias" in node,
+    "TABLE_FUNCTION": lambda node: "function_name" in node.get("function", ()),
 }
-_GIVEN_AWAY_BY = {key: kind for kind, (key, _) in _SYNTAX.items()}
+# Keys that give a kind of node away, should it get another name.
+_GIVEN_AWAY_BY = {
+    "at_clause": "BASE_TABLE",
+    "column_names": "COLUMN_REF",
+    "cte_name": "RECURSIVE_CTE_NODE",
+    "exclude_list": "STAR",
+    "export_state": "FUNCTION",
+    "select_list": "SELECT_NODE",
+    "setop_type": "SET_OPERATION_NODE",
+    "show_type": "SHOW_REF",
+    "subquery": "SUBQUERY",
+    "with_ordinality": "TABLE_FUNCTION",
+}
 
 
 def is_known_syntax(statement: Any) -> bool:
@@ -233,6 +236,6 @@ def is_known_syntax(statement: Any) -> bool:
         kind = str(node.get("type"))
         if any(_GIVEN_AWAY_BY[key] != kind for key in node.keys() & _GIVEN_AWAY_BY):
             return False
-        if kind in _SYNTAX and not fits(node, _SYNTAX[kind][1]):
+        if kind in _SYNTAX and not fits(node, _SYNTAX[kind]):
             return False
     return True

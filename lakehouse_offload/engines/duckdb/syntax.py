@@ -182,7 +182,7 @@ def _column_names(nodes: list[Node]) -> set[str] | None:
         if kind not in _BY_NAME or (kind == "BASE_TABLE" and node["column_name_alias"]):
             return None
         if kind == "JOIN":
-            if node.get("ref_type") not in ("REGULAR", "CROSS") or "using_columns" not in node:
+            if node["ref_type"] not in ("REGULAR", "CROSS"):
                 return None
             words.update(node["using_columns"])
         if kind == "COLUMN_REF":

@@ -50,8 +50,7 @@ def tried():
 
 
 def new_mutations(tree, tried):
-    """Dropping a key stands for renaming it too, since an unknown key is tried by itself."""
-    found = [one for one in mutations(tree) if one not in tried and one[1] != "rename"]
+    found = [one for one in mutations(tree) if one not in tried]
     tried.update(found)
     return found
 
@@ -113,10 +112,9 @@ def test_parse_trees(query, tables, tried, monkeypatch):
         "_row",
         lambda self, text, *values: row(self, text, *(v.replace(RENAMED, "") for v in values)),
     )
-    for mutation in set(mutations(json.loads(tree))) - tried:
-        if mutation[1] != "drop":
+    for mutation in new_mutations(json.loads(tree), tried):
+        if mutation[1] != "drop":  # DuckDB would read the tree back as another query.
             print(mutation)
-            tried.add(mutation)
             changed = mutate(json.loads(tree), mutation)
             monkeypatch.setattr(Database, "parse", lambda *_, changed=changed: changed)
             assert_same_answer(Query(query, tables).run().rows, expected)
