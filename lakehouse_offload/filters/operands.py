@@ -160,7 +160,8 @@ class Translator(ABC):
             return None
         if path not in self._operands:
             top = next((column for column in self.columns if column.name == path[0]), None)
-            self._operands[path] = top and Operand(path, find_column([top], path).type, self.floats)
+            found = Operand(path, find_column([top], path).type, self.floats) if top else None
+            self._operands[path] = found
         return self._operands[path]
 
     def comparison(self, left: Any, operator: Comparison, right: Any) -> Truth:

@@ -48,8 +48,9 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
 
     @property
     def is_whole(self) -> bool:
-        """Whether it has just the source's rows and columns, with no filter or other schema."""
-        return self.condition is None and self.schema == schema_of(self.source.columns)
+        """Whether it has just the source's rows and columns, dictionary-encoded or not."""
+        own, declared = schema_of(self.source.columns), self.schema
+        return self.condition is None and (own == declared or own == _decoded(declared))
 
     @property
     def files(self) -> list[str]:
@@ -113,6 +114,13 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
         if self.condition is None or other is None:
             return other if self.condition is None else self.condition
         return self.condition & other
+
+
+def _decoded(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(
+        field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
+        for field in schema
+    )
 
 
 def _read(source: Source, schema: pa.Schema, filter: pc.Expression | None) -> pa.Table:

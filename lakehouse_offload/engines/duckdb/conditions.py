@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+import pyarrow as pa
+
 from lakehouse_offload import _native
 from lakehouse_offload.engines.duckdb import patterns
 from lakehouse_offload.engines.duckdb.expressions import (
+    FLOATS,
+    INTEGERS,
     OTHER,
     Call,
     Constant,
@@ -17,7 +21,8 @@ from lakehouse_offload.engines.duckdb.expressions import (
 )
 from lakehouse_offload.filters.operands import MIRRORED, Comparison, FloatOrder, Operand
 from lakehouse_offload.filters.truth import UNTRANSLATED, Branch, Truth, both, either, opposite
-from lakehouse_offload.model.predicate import Matches
+from lakehouse_offload.model import expression as kernel
+from lakehouse_offload.model.predicate import Holds, Matches
 from lakehouse_offload.model.values import Literal, storage_type
 
 _COMPARISONS: dict[str, Comparison] = {
@@ -78,6 +83,10 @@ def _test(name: str, call: Call) -> Truth:
         arguments, operator = arguments[::-1], MIRRORED[operator]
     if name == "OPERATOR_IS_NULL" and isinstance(arguments[0], Field):
         return _operand(arguments[0]).is_null()
+    if operator and not isinstance(arguments[1], Constant):
+        left, right = map(_column_value, arguments)
+        if left and right and left.type == right.type:
+            return Truth.of(Holds(kernel.comparison(operator, left, right)))
     constants = [one for one in arguments[1:] if isinstance(one, Constant)]
     if len(constants) != len(arguments) - 1 or not (tested := _tested(arguments[0], constants)):
         return UNTRANSLATED
@@ -123,6 +132,21 @@ def _text_test(name: str, operand: Operand, values: Sequence[Literal | None]) ->
 
 def _operand(column: Field) -> Operand:
     return Operand(column.path, storage_type(column.arrow_type), FloatOrder.NAN_LAST)
+
+
+def _column_value(expression: Expression) -> kernel.Expression | None:
+    """Translate a column, or a cast of one that can neither fail nor round."""
+    kind = expression.type
+    match expression:
+        case Field(path, stored) if kind != OTHER:
+            return kernel.ColumnRef(storage_type(stored), path)
+        case Call("OPERATOR_CAST", (Field() as inner,)) if column := _column_value(inner):
+            if widening(inner.type, kind) or (inner.type.name, kind.name) == ("FLOAT", "DOUBLE"):
+                if kind.name == "DECIMAL":
+                    return kernel.cast(column, pa.decimal128(kind.width, kind.scale))
+                if target := (INTEGERS | FLOATS).get(kind.name):
+                    return kernel.cast(column, target)
+    return None
 
 
 def _tested(expression: Expression, constants: Sequence[Constant]) -> _Tested | None:

@@ -9,12 +9,14 @@ from lakehouse_offload.engines.duckdb.query import Outcome
 from lakehouse_offload.engines.duckdb.reads import KeyFilter, TableRead
 from lakehouse_offload.model import predicate as tests
 from lakehouse_offload.model.columns import Column, find_column
+from lakehouse_offload.model.expression import Apply, paths_in
 from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, Value, conjuncts
 from lakehouse_offload.model.values import storage_type, to_array
 from lakehouse_offload.scan.profiling import Profile
 
 _LISTED_VALUES = 8
 _FUNCTIONS = {"count_star": "count(*)"}
+_SIGNS = {"equal": "=", "not_equal": "!=", "less": "<", "less_or_equal": "<="}
 
 
 def explanation(outcome: Outcome, ran: Profile | None) -> pa.Table:
@@ -98,9 +100,15 @@ def _text(predicate: Predicate, columns: Sequence[Column], is_inner: bool = Fals
         word = " and " if isinstance(predicate, tests.And) else " or "
         text = word.join(_text(term, columns, is_inner=True) for term in predicate.terms)
         return f"({text})" if is_inner else text
-    assert isinstance(predicate, tests.Test)
-    kind = storage_type(find_column(columns, predicate.path).type)
-    text = f"{'.'.join(predicate.path)} {_test_text(predicate, kind)}"
+    if isinstance(predicate, tests.Holds):
+        compared = predicate.expression
+        assert isinstance(compared, Apply)
+        left, right = (".".join(paths_in([side])[0]) for side in compared.arguments)
+        text = f"{left} {_SIGNS[compared.function]} {right}"
+    else:
+        assert isinstance(predicate, tests.Test)
+        kind = storage_type(find_column(columns, predicate.path).type)
+        text = f"{'.'.join(predicate.path)} {_test_text(predicate, kind)}"
     return f"not ({text})" if predicate.negated else text
 
 

@@ -42,7 +42,7 @@ _PLAIN = {"alias": {""}, "extension_info": type(None)}
 _DECIMAL = keys("", type={"DECIMAL_TYPE_INFO"}, width=int, scale=int, **_PLAIN)
 _UNCOLLATED = keys("", type={"STRING_TYPE_INFO"}, collation={""}, **_PLAIN)
 # The options that a call may have. One with others is not known by its name.
-_ARITHMETIC = ({}, keys("check_overflow return_type arguments"))
+_ARITHMETIC: Any = ({}, keys("check_overflow return_type arguments"))
 _OPTIONS = {
     "COMPARE_BETWEEN": keys("", lower_inclusive=bool, upper_inclusive=bool),
     "OPERATOR_CAST": keys("is_default_cast", try_cast=bool),

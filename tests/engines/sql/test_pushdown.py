@@ -1,5 +1,9 @@
 """What is pushed, what must not be, and that the answer is DuckDB's either way."""
 
+import math
+from decimal import Decimal
+from itertools import product
+
 import pyarrow as pa
 import pytest
 
@@ -18,6 +22,7 @@ PUSHED = {
     "select id from t where item like 'I%1_'": "Filter: item matches /(?s)^I.*1.$/",
     "select id from t where point.x = 3": "Filter: point.x = 3",
     "select id from t where year(day) = 2027": "Row groups: 8 pruned, 0 offloaded, 0 read locally",
+    "select id from t where point.x > shop": "Filter: shop < point.x",
     "select id from t where id + shop = 9": "Not pushed: a filter on id, shop",
     "with c as (select id as n, * from t) select item from c where n = 5": "Filter: id = 5",
     "select a from t v(a) where a = 5": "Columns: id",
@@ -51,6 +56,8 @@ HELD_BACK = {
     "select id from t where item collate nocase = 'item 3'": "Filter",
     "select id from t where regexp_matches(item, '\\pL 1$')": "Filter",
     "select id from t where t.at::date = '1970-01-02' and id::float = 90": "Filter: id",
+    "select id from t where id < weight or day = t.at or item collate nocase > point.label":
+        "Filter",
     "select id from (from t limit 5) where id > 3": "Filter",
     "select id from (select *, row_number() over (order by id) n from t) where n < 3": "Filter",
     "select id from t where id % 2 = 0 limit 3": "Limit",
@@ -154,6 +161,41 @@ def test_duckdb_is_shown_only_the_columns_that_a_query_can_reach(query, shown, t
     outcome = Query(query, named_tables({"w": parquet_table(rows, tmp_path)})).run()
     assert_same_answer(outcome.rows, Oracle(w=rows).answer(query))
     assert {len(read.table.schema) for read in outcome.reads} == {shown}
+
+
+PAIRED = {
+    "small": pa.array([-128, 0, 1, None], pa.int8()),
+    "long": [-(2**63), 1, 2**53 + 1, None],
+    "price": pa.array([Decimal("-0.01"), 1, Decimal("1.50"), None], pa.decimal128(5, 2)),
+    "single": pa.array([-math.nan, 0.1, -0.0, None], pa.float32()),
+    "real": [math.nan, 0.1, 0.0, math.inf],
+    "text": ["", "z", "é", None],
+    "word": pa.array(["z", "é", "a", None]).dictionary_encode(),
+    "day": pa.array([-1, 0, 1, None], pa.date32()),
+    "flag": [True, False, True, None],
+    "tag": pa.array([b"\x00" * 16, b"\x7f" * 16, b"\x80" * 16, None], pa.uuid()),
+}
+
+
+def test_comparisons_of_two_columns(side, tmp_path):
+    values = pa.table(PAIRED)
+    firsts, seconds = (
+        values.take(list(at)) for at in zip(*product(range(4), repeat=2), strict=True)
+    )
+    rows = pa.table(
+        {"id": range(16)}
+        | {name: firsts[name] for name in PAIRED}
+        | {f"{name}2": seconds[name] for name in PAIRED}
+    )
+    table, oracle = side.place(parquet_table(rows, tmp_path, side.properties, 16)), Oracle(t=rows)
+    pairs = [(name, name) for name in PAIRED] + [("small", "long"), ("long", "price")]
+    pairs += [("single", "real"), ("small", "real"), ("text", "word")]
+    for (one, other), test in product(pairs, ["{} = {}", "{} < {}", "not ({} >= {} and id > 1)"]):
+        query = f"select id from t where {test.format(one, other + '2')}"
+        with side.reading() as profile:
+            found = lo.sql(query, t=table)
+        assert_same_answer(found, oracle.answer(query))
+        assert profile.rows == len(found), query
 
 
 @pytest.fixture(params=LAKES)
