@@ -210,6 +210,15 @@ class AlignedWriter:
     def next_row_group(self, flush: bool) -> bytes | None:
         """Return the file's next bytes: padding, then one row group. None if too few rows are
         buffered to fill the object, or with `flush`, if none are."""
+    def adopt(self, footer: Footer) -> bool:
+        """Tell whether `copy_row_group` can take this file's row groups: it is aligned to the same
+        grid and has the same schema. If so, new files record its Arrow types."""
+    def copy_row_group(
+        self, footer: Footer, index: int, read: Callable[[int, int], bytes]
+    ) -> bytes:
+        """Return the file's next bytes: padding, then a row group of the adopted file."""
+    def row_groups(self) -> list[tuple[int, int, list[Any]]]:
+        """Return the rows, start and chunks (`writing.statistics.Chunk`) of the file so far."""
     def finish_file(self) -> bytes:
         """Return the file's last bytes and start a new file. Buffered rows stay buffered."""
 

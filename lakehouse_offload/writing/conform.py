@@ -30,8 +30,6 @@ def conformed(
     """
     fitted: list[Column] | None = None
     for batch in batches:
-        if not batch.num_rows:
-            continue
         fitted = fitted or _fitted(columns, list(batch.schema))
         schema = schema_of(fitted)
         step = max(1, batch.num_rows * _BATCH_BYTES // max(1, batch.nbytes))

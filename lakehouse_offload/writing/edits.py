@@ -5,46 +5,37 @@ import itertools
 import os
 import threading
 import time
-import uuid
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol, TypeVar
 
 import pyarrow as pa
-import pyarrow.compute as pc
+from pyroaring import BitMap64
 
 from lakehouse_offload.errors import UnsupportedError
-from lakehouse_offload.model.columns import Column
-from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, not_true
-from lakehouse_offload.model.source import FileTask, Source
-from lakehouse_offload.scan.plan.planning import live_files
-from lakehouse_offload.scan.profiling import Recorder
+from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate
+from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.scan.run.executor import Scan
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.writing.change import Change, NewFile, Operation
+from lakehouse_offload.writing.change import Change, NewFile, Operation, PositionDeletes
 from lakehouse_offload.writing.files import FileLayout
-from lakehouse_offload.writing.rereading import SomeFiles
+from lakehouse_offload.writing.rereading import (
+    Batches,
+    Residual,
+    SomeFiles,
+    candidate_files,
+    count_matches,
+    without,
+)
+from lakehouse_offload.writing.survivors import Survivors
 from lakehouse_offload.writing.table import TableWriter
 
-Batches = Iterator[pa.RecordBatch]
-
 _FILES_AT_ONCE = min(4, os.cpu_count() or 1)
-# A name that no table has.
-_NUMBER = Column(pa.field(f"number_{uuid.uuid4().hex}", pa.int64()))
 
-
-class Residual(Protocol):
-    """The part of a filter that only the host library can evaluate."""
-
-    @property
-    def column_names(self) -> Sequence[str]: ...
-
-    @property
-    def apply(self) -> Callable[[Batches], Batches]:
-        """Keeps the matching rows, with all their columns."""
+Watch = Callable[[Iterable[pa.RecordBatch]], Batches]
+"""Passes batches on, until another job of the same write fails."""
+Job = Callable[[Watch], list[NewFile]]
 
 
 @dataclass(frozen=True)
@@ -53,6 +44,7 @@ class Edit:
     rewritten: Sequence[NewFile] = ()
     """The rows of the removed files that stay."""
     appended: Sequence[NewFile] = ()
+    deletes: Sequence[PositionDeletes] = ()
     count_deleted: Callable[[], int] = field(default=int, repr=False)
     search_seconds: float = 0
 
@@ -74,7 +66,7 @@ class Edit:
         return sum(new.file.row_count for new in self.appended)
 
     def change(self, stem: str, operation: Operation, read: Predicate) -> Change:
-        return Change(self.removed, self.added, stem, operation, read)
+        return Change(self.removed, self.added, stem, operation, read, deletes=self.deletes)
 
 
 def edit_rows(
@@ -92,118 +84,90 @@ def edit_rows(
     With the caller's `settings`, the OSDs may search. A failure leaves no file behind.
     """
     source, started = writer.source, time.monotonic()
-    files = [] if predicate == FALSE else list(live_files(source, predicate, Recorder([])))
+    files = [] if predicate == FALSE else candidate_files(source, predicate)
     whole = [file.task for file in files if file.predicate == TRUE and not residual]
     unsure = [file.task for file in files if file.predicate != TRUE or residual]
-    matches = count_matches(source, unsure, predicate, residual, settings)
-    removed = [*whole, *matches]
+    matches = count_matches(source, unsure, predicate, residual, settings) if unsure else {}
     search_seconds = time.monotonic() - started
-    require_removable(writer, removed)
+    removed = [*whole, *matches]
+    _require_removable(writer, removed)
+    rewrites = [
+        partial(Survivors(writer, task, predicate, residual).write, new_stem(), layout)
+        for task, count in matches.items()
+        if count != task.row_count
+    ]
+    appended, *rewritten = _write_all(writer, rows, new_stem(), layout, rewrites)
 
-    def rewrite(task: FileTask, stem: str, watched: Watch) -> list[NewFile]:
-        survivors = watched(_survivors(source, task, predicate, residual))
-        return writer.write(survivors, stem, writer.partition_of(task), layout)
+    def count_deleted() -> int:
+        return sum(matches.values()) + Scan(SomeFiles(source, whole), []).count()
 
-    def append(stem: str, watched: Watch) -> list[NewFile]:
-        return writer.write(watched(rows), stem, layout=layout)
-
-    partly = [task for task, count in matches.items() if count != task.row_count]
-    jobs = [partial(append, new_stem()), *(partial(rewrite, task, new_stem()) for task in partly)]
-    appended, *rewritten = write_all(writer, jobs)
     return Edit(
-        removed,
-        [*itertools.chain(*rewritten)],
-        appended,
-        lambda: sum(matches.values()) + Scan(SomeFiles(source, whole), []).count(),
-        search_seconds,
+        removed, [*itertools.chain(*rewritten)], appended, (), count_deleted, search_seconds
     )
 
 
-def count_matches(
-    source: Source,
-    tasks: Sequence[FileTask],
-    predicate: Predicate,
-    residual: Residual | None = None,
-    settings: Settings | None = None,
-) -> Mapping[FileTask, int]:
-    """Return the tasks that hold matching rows, with how many, from a single scan of them all."""
-    if not tasks:
-        return {}
-    if settings and settings.mode == "always":  # A write must not fail for lack of offload.
-        settings = replace(settings, mode="auto")
-    numbered = [
-        replace(task, constants={**task.constants, (_NUMBER.name,): pa.scalar(number)})
-        for number, task in enumerate(tasks)
-    ]
-    output = [*_tested(source, residual), _NUMBER]
-    batches: Batches = Scan(SomeFiles(source, numbered, settings), output, predicate).batches()
-    counts: Counter[int] = Counter()
-    for batch in residual.apply(batches) if residual else batches:
-        found = pc.value_counts(batch[_NUMBER.name]).to_pylist()
-        counts.update({entry["values"]: entry["counts"] for entry in found})
-    return {tasks[number]: count for number, count in sorted(counts.items())}
+def edit_positions(
+    writer: TableWriter,
+    new_stem: Callable[[], str],
+    positions: Mapping[FileTask, BitMap64],
+    rows: Iterable[pa.RecordBatch] = (),
+) -> Edit:
+    """Delete the rows at `positions` of their files, and add `rows`. A file gets a delete file
+    where the table prefers that, and is else rewritten. A failure leaves no file behind."""
+    _require_removable(writer, positions)
+    marked = [task for task in positions if writer.prefers_delete_file(task, len(positions[task]))]
+    removed = [*(positions.keys() - marked)]
+
+    def mark(task: FileTask, stem: str, _: Watch) -> list[NewFile]:
+        return [writer.write_delete_file(task, positions[task], stem)]
+
+    jobs: list[Job] = [partial(mark, task, new_stem()) for task in marked]
+    jobs += (
+        partial(Survivors(writer, without(task, positions[task])).write, new_stem(), None)
+        for task in removed
+    )
+    appended, *others = _write_all(writer, rows, new_stem(), None, jobs)
+    deletes = [PositionDeletes(new[0], task) for task, new in zip(marked, others, strict=False)]
+    rewritten = [*itertools.chain(*others[len(marked) :])]
+    return Edit(removed, rewritten, appended, deletes, lambda: sum(map(len, positions.values())))
 
 
-def require_removable(writer: TableWriter, tasks: Iterable[FileTask]) -> None:
+def _require_removable(writer: TableWriter, tasks: Iterable[FileTask]) -> None:
     if reason := next(filter(None, map(writer.file_refusal, tasks)), None):
         raise UnsupportedError(f"cannot change rows of {writer.source.name}: {reason}")
 
 
-Item = TypeVar("Item")
-
-
-class Watch:
-    """Passes items on until another job of the same write fails."""
-
-    def __init__(self) -> None:
-        self.stopping = threading.Event()
-
-    def __call__(self, items: Iterable[Item]) -> Iterator[Item]:
-        for item in items:
-            if self.stopping.is_set():
-                raise CancelledError
-            yield item
-
-
-def write_all(
-    writer: TableWriter, jobs: Sequence[Callable[[Watch], list[NewFile]]]
+def _write_all(
+    writer: TableWriter,
+    rows: Iterable[pa.RecordBatch],
+    stem: str,
+    layout: FileLayout | None,
+    jobs: Sequence[Job],
 ) -> list[list[NewFile]]:
-    """Run jobs in parallel, and return the files of each. If one fails, no file stays.
+    """Return the files of `rows`, then those of each job. If anything fails, no file stays.
 
-    The first runs in the caller's thread, to which a stream of the caller's rows may be tied.
+    The rows are read in the caller's thread, to which a stream may be tied, while the jobs run.
     """
-    watch, first = Watch(), []
-    pool = ThreadPoolExecutor(_FILES_AT_ONCE, "lakehouse-offload-write")
-    futures = []
-    try:
-        for job in jobs[1:]:
-            futures.append(pool.submit(job, watch))
-        first = jobs[0](watch)
-        for future in as_completed(futures):
-            future.result()
-        return [first, *(future.result() for future in futures)]
-    except BaseException:
-        watch.stopping.set()
-        pool.shutdown(cancel_futures=True)
-        done = (f.result() for f in futures if not f.cancelled() and not f.exception())
-        writer.discard(itertools.chain(first, *done))
-        raise
-    finally:
-        pool.shutdown()
+    stopping = threading.Event()
 
+    def watched(batches: Iterable[pa.RecordBatch]) -> Batches:
+        for batch in batches:
+            if stopping.is_set():
+                raise CancelledError
+            yield batch
 
-def _survivors(
-    source: Source, task: FileTask, predicate: Predicate, residual: Residual | None
-) -> Batches:
-    file = SomeFiles(source, [task])
-    yield from Scan(file, source.columns, not_true(predicate), follow_file_layout=True).batches()
-    if residual:
-        for batch in Scan(file, source.columns, predicate).batches():
-            numbers = pa.arange(0, batch.num_rows)
-            tested = batch.select(residual.column_names).append_column(_NUMBER.name, numbers)
-            matched = [part[_NUMBER.name] for part in residual.apply(iter([tested]))]
-            yield batch.filter(pc.invert(pc.is_in(numbers, pa.chunked_array(matched, pa.int64()))))
-
-
-def _tested(source: Source, residual: Residual | None) -> list[Column]:
-    return [c for c in source.columns if residual and c.name in residual.column_names]
+    appended, futures = [], []
+    with ThreadPoolExecutor(_FILES_AT_ONCE, "lakehouse-offload-write") as pool:
+        try:
+            for job in jobs:
+                futures.append(pool.submit(job, watched))
+            appended = writer.write(rows, stem, layout=layout)
+            for future in as_completed(futures):
+                future.result()
+        except BaseException:
+            stopping.set()
+            pool.shutdown(cancel_futures=True)
+            done = (f.result() for f in futures if not f.cancelled() and not f.exception())
+            writer.discard(itertools.chain(appended, *done))
+            raise
+    return [appended, *(future.result() for future in futures)]

@@ -2,17 +2,27 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lakehouse_offload import _native
-from lakehouse_offload.errors import InvalidInputError, UnsupportedError
-from lakehouse_offload.model.columns import FIELD_ID_KEY, Column, Path, child_fields, nested_type
-from lakehouse_offload.writing.outputs import OutputStore
-from lakehouse_offload.writing.statistics import LeafStatistics, file_statistics, leaves_of
+from lakehouse_offload.errors import InvalidInputError, UnreadableError, UnsupportedError
+from lakehouse_offload.model.columns import (
+    FIELD_ID_KEY,
+    Column,
+    Path,
+    child_fields,
+    nested_type,
+    schema_of,
+)
+from lakehouse_offload.model.source import StoredFile
+from lakehouse_offload.writing.outputs import OutputFile, OutputStore
+from lakehouse_offload.writing.statistics import LeafStatistics, leaf_statistics, leaves_of
 
 _CODECS = ("uncompressed", "snappy", "gzip", "brotli", "zstd", "lz4")
 _CODEC_ALIASES = {"none": "uncompressed", "lz4_raw": "lz4", "lz4raw": "lz4"}
@@ -75,36 +85,98 @@ def size_setting(properties: Mapping[str, str], name: str) -> int | None:
     return number_setting(properties, name)
 
 
-def write_files(
-    batches: Iterator[pa.RecordBatch],
-    layout: FileLayout,
-    store: OutputStore,
-    locations: Iterator[str],
-) -> list[WrittenFile]:
-    """Write conformed batches to as many of `locations` as they need; none if there are no rows."""
-    first = next(batches, None)
-    if first is None:
-        return []
-    names = [column.name for column in layout.columns]
-    location = next(locations)
-    written = []
-    try:
-        writer = _new_writer(layout, first.select(names).schema, store.object_bytes(location))
-        rows = RowGroupFeed(
-            writer, (batch.select(names) for batch in itertools.chain([first], batches))
+class FileWriter(threading.local):
+    """Writes conformed batches of one schema. Each thread keeps its native writer between files,
+    because making one costs more than a small file does."""
+
+    def __init__(self, layout: FileLayout, store: OutputStore) -> None:
+        self._layout = layout
+        self._store = store
+        self._names = [column.name for column in layout.columns]
+        self._leaves = list(leaves_of(layout.columns))
+        self._by_grid: dict[int, _native.AlignedWriter] = {}
+
+    def write(
+        self, batches: Iterator[pa.RecordBatch], locations: Iterator[str]
+    ) -> list[WrittenFile]:
+        """Write to as many of `locations` as the rows need; to none if there are no rows."""
+        batches = (batch.select(self._names) for batch in batches)
+        if (first := next(batches, None)) is None:
+            return []
+        rows, written = None, []
+        while rows is None or rows.remain():
+            with self._created(next(locations)) as output:
+                if rows is None:
+                    grid = output.object_bytes
+                    writer = self._by_grid.pop(grid, None) or self._new_writer(first.schema, grid)
+                    rows = RowGroupFeed(writer, itertools.chain([first], batches))
+                while output.size < self._layout.file_bytes and (group := rows.next_row_group()):
+                    output.write(group)
+                written.append(self._finished(writer, output))
+            rows.written += written[-1].row_count
+        self._by_grid[grid] = writer  # Not after a failure, when it may still hold rows.
+        return written
+
+    def can_copy(self, footer: _native.Footer, location: str) -> bool:
+        """Whether a file at `location` can take this footer's row groups as they are stored."""
+        grid = self._store.object_bytes(location)
+        return self._new_writer(schema_of(self._layout.columns), grid).adopt(footer)
+
+    def splice(
+        self,
+        original: StoredFile,
+        footer: _native.Footer,
+        parts: Iterable[int | Iterator[pa.RecordBatch]],
+        location: str,
+    ) -> WrittenFile:
+        """Write one file of row groups of the `original`, given by number, and of other rows."""
+        with self._created(location) as output:
+            writer = self._new_writer(schema_of(self._layout.columns), output.object_bytes)
+            writer.adopt(footer)
+            for part in parts:
+                if isinstance(part, int):
+                    try:
+                        output.write(writer.copy_row_group(footer, part, original.read))
+                    except _native.ChecksumError as error:
+                        raise UnreadableError(f"{original.location} is damaged: {error}") from error
+                else:
+                    rows = RowGroupFeed(writer, (batch.select(self._names) for batch in part))
+                    for group in iter(rows.next_row_group, None):
+                        output.write(group)
+            return self._finished(writer, output)
+
+    @contextmanager
+    def _created(self, location: str) -> Iterator[OutputFile]:
+        try:
+            with self._store.create(location) as output:
+                yield output
+        except _native.NativeError as error:
+            raise UnsupportedError(f"cannot write {location}: {error}") from error
+
+    def _new_writer(self, schema: pa.Schema, object_bytes: int) -> _native.AlignedWriter:
+        layout = self._layout
+        stored = pa.schema(map(_stored_field, layout.columns, schema))
+        template = pa.BufferOutputStream()
+        with pq.ParquetWriter(template, stored, store_decimal_as_integer=True) as empty:
+            empty.add_key_value_metadata(_GREGORIAN_CALENDAR)
+        paths = (tuple(column.name for column in lineage) for lineage in self._leaves)
+        return _native.AlignedWriter(
+            template.getvalue().to_pybytes(),
+            object_size=object_bytes,
+            codec=layout.codec,
+            level=layout.level,
+            bloom_leaves=[leaf for leaf, path in enumerate(paths) if path in layout.bloom_paths],
+            max_rows=layout.max_rows,
         )
-        while rows.remain():
-            with store.create(location) as output:
-                while output.size < layout.file_bytes and (row_group := rows.next_row_group()):
-                    output.write(row_group)
-                tail = writer.finish_file()
-                output.write(tail)
-                written.append(_described(location, output.size, tail, layout.columns))
-            rows.written = sum(file.row_count for file in written)
-            location = next(locations)
-    except _native.NativeError as error:
-        raise UnsupportedError(f"cannot write {location}: {error}") from error
-    return written
+
+    def _finished(self, writer: _native.AlignedWriter, output: OutputFile) -> WrittenFile:
+        row_counts, offsets, groups = zip(*writer.row_groups(), strict=True)
+        output.write(writer.finish_file())
+        leaves = [
+            leaf_statistics(lineage, chunks, row_counts)
+            for lineage, chunks in zip(self._leaves, zip(*groups, strict=True), strict=True)
+        ]
+        return WrittenFile(output.location, output.size, sum(row_counts), list(offsets), leaves)
 
 
 class RowGroupFeed:
@@ -133,38 +205,9 @@ class RowGroupFeed:
         return batch is not None
 
 
-def _new_writer(layout: FileLayout, schema: pa.Schema, object_bytes: int) -> _native.AlignedWriter:
-    stored = pa.schema(map(_stored_field, layout.columns, schema))
-    template = pa.BufferOutputStream()
-    with pq.ParquetWriter(template, stored, store_decimal_as_integer=True) as empty:
-        empty.add_key_value_metadata(_GREGORIAN_CALENDAR)
-    paths = (tuple(column.name for column in lineage) for lineage in leaves_of(layout.columns))
-    return _native.AlignedWriter(
-        template.getvalue().to_pybytes(),
-        object_size=object_bytes,
-        codec=layout.codec,
-        level=layout.level,
-        bloom_leaves=[leaf for leaf, path in enumerate(paths) if path in layout.bloom_paths],
-        max_rows=layout.max_rows,
-    )
-
-
 def _stored_field(column: Column, field: pa.Field) -> pa.Field:
     kind = column.type if isinstance(column.type, pa.BaseExtensionType) else field.type
     if column.children:
         kind = nested_type(kind, list(map(_stored_field, column.children, child_fields(kind))))
     metadata = None if column.field_id is None else {FIELD_ID_KEY: str(column.field_id)}
     return pa.field((*column.stored_names, column.name)[0], kind, field.nullable, metadata)
-
-
-def _described(location: str, size: int, tail: bytes, columns: Sequence[Column]) -> WrittenFile:
-    footer_bytes = int.from_bytes(tail[-8:-4], "little")
-    footer = _native.Footer(tail[-8 - footer_bytes : -8])
-    row_groups = footer.row_groups()
-    return WrittenFile(
-        location,
-        size,
-        row_count=sum(row_count for row_count, _, _ in row_groups),
-        row_group_offsets=[start for _, start, _ in row_groups],
-        leaves=file_statistics(footer, columns),
-    )

@@ -1,4 +1,4 @@
-"""What a table records about a new file, taken from the footer that the writer just made."""
+"""What a table records about a new file, taken from its row groups' statistics."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from lakehouse_offload import _native
 from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.predicate import Value
-from lakehouse_offload.model.values import to_values
 
 Lineage = tuple[Column, ...]
 """A leaf column after its ancestors."""
+Chunk = tuple[int, int, int | None, int | None, Value | None, Value | None]
+"""Stored bytes, values, nulls and NaNs, then the bounds as Parquet stores them."""
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,6 @@ def leaves_of(columns: Sequence[Column]) -> Iterator[Lineage]:
             yield (column,)
 
 
-def file_statistics(footer: _native.Footer, columns: Sequence[Column]) -> list[LeafStatistics]:
-    row_counts = [row_count for row_count, _, _ in footer.row_groups()]
-    leaves = zip(leaves_of(columns), footer.leaf_sizes(), strict=True)
-    return [
-        _combined(lineage, sizes, pa.record_batch(footer.statistics(leaf)), row_counts)
-        for leaf, (lineage, sizes) in enumerate(leaves)
-    ]
-
-
 def text_above(text: str, length: int) -> str | None:
     """Return an upper bound for `text` of at most `length` characters, if there is one."""
     if len(text) <= length:
@@ -61,29 +52,33 @@ def text_above(text: str, length: int) -> str | None:
     return stem[:-1] + ("\ue000" if stem[-1] == "\ud7ff" else chr(ord(stem[-1]) + 1))
 
 
-def _combined(
-    lineage: Lineage, sizes: tuple[int, int], groups: pa.RecordBatch, row_counts: Sequence[int]
+def leaf_statistics(
+    lineage: Lineage, chunks: Sequence[Chunk], row_counts: Sequence[int]
 ) -> LeafStatistics:
-    floating = pa.types.is_floating(lineage[-1].type)
-    nulls = groups["null_count"].to_pylist()
-    nans = groups["nan_count"].to_pylist() if floating else [0] * len(nulls)
-    ordinary = [
-        rows != (null_count or 0) + (nan_count or 0)
-        for rows, null_count, nan_count in zip(row_counts, nulls, nans, strict=True)
+    """Combine a leaf's chunks, one for each row group."""
+    kind = lineage[-1].type
+    floating = pa.types.is_floating(kind)
+    sizes, counts, nulls, nans, _, _ = zip(*chunks, strict=True)
+    # A chunk of only nulls and NaNs has no bounds, and needs none.
+    ends: list[Any] = [
+        end
+        for rows, (_, _, null_count, nan_count, *bounds) in zip(row_counts, chunks, strict=True)
+        if rows != (null_count or 0) + (nan_count or 0)
+        for end in bounds
     ]
-
-    def extreme(name: str, pick: Any, zero: float) -> Value | None:
-        values = [v for v, has in zip(to_values(groups[name]), ordinary, strict=True) if has]
-        if not values or None in values:
-            return None
-        value: Value = pick(values)
-        return zero if floating and value == 0 else value  # Both formats order -0.0 below 0.0.
-
+    lower = upper = None
+    if ends and None not in ends:
+        if isinstance(ends[0], bytes) and pa.types.is_decimal(kind):
+            ends = [int.from_bytes(end, "big", signed=True) for end in ends]
+        lower, upper = min(ends), max(ends)
+        if floating:  # Both formats order -0.0 below 0.0.
+            lower, upper = lower or -0.0, upper or 0.0
     return LeafStatistics(
         lineage,
-        *sizes,
+        sum(sizes),
+        sum(counts),
         null_count=None if None in nulls else sum(nulls),
         nan_count=None if None in nans or not floating else sum(nans),
-        lower=extreme("lower", min, -0.0),
-        upper=extreme("upper", max, 0.0),
+        lower=lower,
+        upper=upper,
     )

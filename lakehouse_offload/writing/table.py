@@ -8,13 +8,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import pyarrow as pa
+from pyroaring import BitMap64
 
 from lakehouse_offload.errors import OffloadError
+from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.source import FileTask, Source
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.change import Change, NewFile
 from lakehouse_offload.writing.conform import conformed
-from lakehouse_offload.writing.files import FileLayout, write_files
+from lakehouse_offload.writing.files import FileLayout, FileWriter
 from lakehouse_offload.writing.outputs import OutputStore
 from lakehouse_offload.writing.partitions import Partition, by_partition
 
@@ -46,6 +48,11 @@ class TableWriter(ABC):
     @property
     @abstractmethod
     def layout(self) -> FileLayout: ...
+
+    @property
+    def input_columns(self) -> Sequence[Column]:
+        """The source's columns, with the defaults that new rows get where they leave one out."""
+        return self.source.columns
 
     @abstractmethod
     def refusal(self) -> str | None:
@@ -88,7 +95,7 @@ class TableWriter(ABC):
     @abstractmethod
     def _new_location(self, name: str, partition: Partition | None) -> str: ...
 
-    def _location(self, name: str, partition: Partition) -> str:
+    def location(self, name: str, partition: Partition) -> str:
         """A partition's folder is only a courtesy, and is left out where stores would refuse it."""
         location = self._new_location(name, partition)
         encoded = location.encode()
@@ -109,19 +116,18 @@ class TableWriter(ABC):
         Columns match the source's by name. Rows go where the table's current partitioning puts
         them, unless the caller knows their one `partition`. A failure leaves no file behind.
         """
-        rows = conformed(batches, self.source.columns)
-        chosen = layout or self.layout
+        rows = conformed(batches, self.input_columns)
+        files = FileWriter(layout or self.layout, self.store)
         numbers = itertools.count()
         started: list[str] = []
 
         def locations(target: Partition) -> Iterator[str]:
             for number in numbers:
-                started.append(location := self._location(f"{stem}-{number}.parquet", target))
+                started.append(location := self.location(f"{stem}-{number}.parquet", target))
                 yield location
 
         def write_one(target: Partition, part: Iterator[pa.RecordBatch]) -> list[NewFile]:
-            files = write_files(part, chosen, self.store, locations(target))
-            return [NewFile(file, target) for file in files]
+            return [NewFile(file, target) for file in files.write(part, locations(target))]
 
         try:
             if partition is not None or not self.is_partitioned:
@@ -142,6 +148,15 @@ class TableWriter(ABC):
         except BaseException:
             self.delete(started)
             raise
+
+    def prefers_delete_file(self, task: FileTask, count: int) -> bool:
+        """Whether `count` replaced rows of a file should be listed as deleted, and it not be
+        rewritten."""
+        return False
+
+    def write_delete_file(self, task: FileTask, positions: BitMap64, stem: str) -> NewFile:
+        """Called only for a file that `prefers_delete_file`."""
+        raise NotImplementedError
 
     def discard(self, files: Iterable[NewFile]) -> None:
         """Delete files that are certain never to be committed."""

@@ -10,7 +10,17 @@ from pathlib import Path
 from tests.benchmarks import report
 from tests.benchmarks.network import Network
 
-SECTIONS = ("headline", "matrix", "kernel", "sql", "rows", "neighbour", "growth", "scaling")
+SECTIONS = (
+    "headline",
+    "matrix",
+    "kernel",
+    "sql",
+    "rows",
+    "writes",
+    "neighbour",
+    "growth",
+    "scaling",
+)
 
 
 def main():

@@ -103,3 +103,16 @@ def test_values_survive_in_plain_types():
 def test_invalid_rows_are_refused_by_name(data, message):
     with pytest.raises(lo.OffloadError, match=message):
         plain_rows(data).read_all()
+
+
+def test_both_formats_take_every_spelling(catalog, tmp_path):
+    given = spelled_rows().append_column("id", pa.array(range(4)))
+    expected = plain_rows(given).read_all().to_pylist()
+    table = catalog.create_table("db.t", given.schema)
+    table.append(given.to_reader())
+    assert table.scan().to_arrow().to_pylist() == expected
+    assert table.upsert(given, ["id"]).rows_updated == 0
+
+    lo.write_deltalake(tmp_path / "delta", given)
+    expected = plain_rows(given, keep_uuid=False).read_all().to_pylist()
+    assert lo.DeltaTable(tmp_path / "delta").to_pyarrow_table().to_pylist() == expected

@@ -9,12 +9,16 @@ mod encodings;
 mod file;
 mod properties;
 
+use std::sync::Arc;
+
 use arrow_array::RecordBatch;
-use offload_kernel::{Error, Result};
+use offload_kernel::footer::Footer;
+use offload_kernel::{Error, Input, Result};
 use parquet::arrow::arrow_writer::ArrowColumnChunk;
+use parquet::file::metadata::RowGroupMetaData;
 
 use crate::buffer::RowBuffer;
-use crate::encodings::stored_bytes;
+use crate::encodings::{Encoder, stored_bytes};
 use crate::file::FileWriter;
 pub use crate::properties::Options;
 
@@ -33,6 +37,7 @@ const SAMPLE_ROWS: usize = 16 << 10;
 pub struct AlignedWriter {
     options: Options,
     file: Option<FileWriter>,
+    encoder: Option<Encoder>,
     buffer: RowBuffer,
     /// Of the last rows encoded.
     bytes_per_row: f64,
@@ -46,7 +51,13 @@ struct Encoded {
 
 impl AlignedWriter {
     pub fn new(options: Options) -> Self {
-        Self { options, file: None, buffer: RowBuffer::default(), bytes_per_row: 0.0 }
+        Self {
+            options,
+            file: None,
+            encoder: None,
+            buffer: RowBuffer::default(),
+            bytes_per_row: 0.0,
+        }
     }
 
     pub fn push(&mut self, batch: RecordBatch) {
@@ -63,30 +74,63 @@ impl AlignedWriter {
         if available == 0 || (sampling && !no_more) {
             return Ok(None);
         }
-        if self.bytes_per_row == 0.0 {
+        let object_size = self.options.object_size;
+        if self.bytes_per_row == 0.0 && no_more && self.buffer.bytes() as u64 <= object_size / 2 {
+            // These rows will hardly fail to fit, so a sample would only be encoded twice.
+            self.bytes_per_row = self.buffer.bytes().max(1) as f64 / self.buffer.rows() as f64;
+        } else if self.bytes_per_row == 0.0 {
             self.encode(available.min(SAMPLE_ROWS), true)?;
         }
-        let object_size = self.options.object_size;
         let mut room = object_size - self.file()?.position() % object_size;
         if (room as f64) < MIN_ROOM * object_size as f64 {
             room = object_size;
         }
         let Some(encoded) = self.fill(room, available, no_more)? else { return Ok(None) };
         self.buffer.discard(encoded.rows);
-        self.file()?.append(encoded.chunks, encoded.bytes, object_size).map(Some)
+        self.file()?.append(encoded.chunks, encoded.bytes).map(Some)
+    }
+
+    /// Whether `copy_row_group` can take this file's row groups. Ask before the first is written.
+    pub fn adopt(&mut self, footer: &Footer) -> bool {
+        self.options.adopt(footer)
+    }
+
+    /// The file's next bytes: padding, then a row group of an adopted file. No row may be waiting.
+    pub fn copy_row_group(
+        &mut self,
+        footer: &Footer,
+        index: usize,
+        input: &mut dyn Input,
+    ) -> Result<Vec<u8>> {
+        let group = footer.metadata.row_group(index);
+        self.bytes_per_row = group.compressed_size().max(1) as f64 / group.num_rows().max(1) as f64;
+        self.file()?.copy(footer, index, input)
+    }
+
+    /// The row groups of the file being written.
+    pub fn row_groups(&self) -> &[RowGroupMetaData] {
+        self.file.as_ref().map_or(&[], FileWriter::row_groups)
     }
 
     /// The file's last bytes. The next row group starts a new file.
     pub fn finish_file(&mut self) -> Result<Vec<u8>> {
         let file = self.file.take().ok_or_else(|| Error::invalid("the file has no row group"))?;
-        file.finish(self.options.object_size)
+        // Values drift in a large table. Between small files, a new trial would double the work.
+        if let Some(encoder) = &mut self.encoder
+            && file.position() > self.options.object_size
+        {
+            encoder.forget_choices();
+        }
+        if self.buffer.rows() == 0 {
+            self.bytes_per_row = 0.0;
+        }
+        file.finish()
     }
 
-    /// The file being written. It is opened with the Arrow types of its first rows.
     fn file(&mut self) -> Result<&mut FileWriter> {
         if self.file.is_none() {
-            let first = self.buffer.first(1).next().expect("rows are buffered");
-            self.file = Some(FileWriter::new(&self.options, first.schema())?);
+            let writer = self.options.open_file(Arc::new(self.options.writer_properties(true)))?;
+            self.file = Some(FileWriter::new(writer, self.options.object_size));
         }
         Ok(self.file.as_mut().expect("just opened"))
     }
@@ -96,7 +140,8 @@ impl AlignedWriter {
         let mut best: Option<Encoded> = None;
         let mut too_many = usize::MAX;
         for tries in 1.. {
-            let mut rows = (AIM * room as f64 / self.bytes_per_row) as usize;
+            let aim = if no_more && self.would_fit(available, room) { 1.0 } else { AIM };
+            let mut rows = (aim * room as f64 / self.bytes_per_row) as usize;
             if rows > available && !no_more && too_many > available {
                 return Ok(None);
             }
@@ -114,7 +159,9 @@ impl AlignedWriter {
                 too_many = rows;
                 continue;
             }
-            let enough = encoded.bytes as f64 >= ENOUGH * room as f64;
+            // The last few rows should not get an object of their own.
+            let rest_fits = no_more && available < too_many && self.would_fit(available, room);
+            let enough = encoded.bytes as f64 >= ENOUGH * room as f64 && !rest_fits;
             best = Some(encoded);
             if enough || (rows == available && no_more) || tries >= MAX_TRIES {
                 break;
@@ -123,9 +170,17 @@ impl AlignedWriter {
         Ok(best)
     }
 
+    fn would_fit(&self, rows: usize, room: u64) -> bool {
+        rows as f64 * self.bytes_per_row <= room as f64
+    }
+
     fn encode(&mut self, rows: usize, is_sample: bool) -> Result<Encoded> {
         let batches: Vec<_> = self.buffer.first(rows).collect();
-        let chunks = self.file()?.encode(&batches, is_sample)?;
+        let encoder = match &mut self.encoder {
+            Some(encoder) if encoder.takes(&batches[0]) => encoder,
+            other => other.insert(Encoder::new(&self.options, batches[0].schema())?),
+        };
+        let chunks = encoder.encode(&batches, is_sample)?;
         let bytes = chunks.iter().map(stored_bytes).sum();
         self.bytes_per_row = (bytes as f64).max(1.0) / rows as f64;
         Ok(Encoded { chunks, rows, bytes })

@@ -30,9 +30,9 @@ from lakehouse_offload.scan.run.executor import Scan
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.change import Change, Operation
 from lakehouse_offload.writing.conform import members
-from lakehouse_offload.writing.edits import Edit, count_matches, edit_rows
+from lakehouse_offload.writing.edits import Edit, edit_rows
 from lakehouse_offload.writing.files import FileLayout
-from lakehouse_offload.writing.rereading import SomeFiles
+from lakehouse_offload.writing.rereading import SomeFiles, count_matches
 from lakehouse_offload.writing.statistics import leaves_of
 
 MODE_NAMES = {

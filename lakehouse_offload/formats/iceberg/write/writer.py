@@ -11,6 +11,7 @@ from pyiceberg.schema import Schema, make_compatible_name
 from pyiceberg.table import StaticTable, Table, TableProperties
 from pyiceberg.transforms import IdentityTransform, VoidTransform
 from pyiceberg.typedef import Record
+from pyroaring import BitMap64
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.formats.iceberg.read.manifests import live_entries, manifests_of
@@ -22,6 +23,10 @@ from lakehouse_offload.formats.iceberg.write.commit import Commit, table_at
 from lakehouse_offload.formats.iceberg.write.inputs import input_columns
 from lakehouse_offload.formats.iceberg.write.metrics import iceberg_value
 from lakehouse_offload.formats.iceberg.write.outputs import FileIOStore
+from lakehouse_offload.formats.iceberg.write.position_deletes import (
+    prefers_delete_file,
+    write_position_deletes,
+)
 from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot
 from lakehouse_offload.formats.iceberg.write.specs import spec_to_write, values_of, writable_spec
 from lakehouse_offload.formats.iceberg.write.transforms import in_partitions, transformed
@@ -119,6 +124,16 @@ class IcebergWriter(TableWriter):
         # Rows stay under their file's spec: equality deletes of that spec may still arrive.
         assert isinstance(task, IcebergFileTask)
         return _partition(task.entry.data_file.spec_id, task.entry.data_file.partition)
+
+    def prefers_delete_file(self, task: FileTask, count: int) -> bool:
+        assert isinstance(task, IcebergFileTask)
+        return prefers_delete_file(self._metadata, task, count)
+
+    def write_delete_file(self, task: FileTask, positions: BitMap64, stem: str) -> NewFile:
+        partition = self.partition_of(task)
+        location = self.location(f"{stem}-deletes.parquet", partition)
+        file = write_position_deletes(task, positions, self.layout, self.store, location)
+        return NewFile(file, partition)
 
     def marker(self, name: str) -> int | None:
         text = self._metadata.properties.get(name)
