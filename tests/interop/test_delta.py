@@ -94,3 +94,34 @@ def test_deletion_vectors(spark, cephfs_dir, ceph_properties):
     lo.restripe(table)
     assert not any(task.has_deletion_vector for task in table.snapshot_source().tasks())
     assert_offloaded(spark, cephfs_dir, ceph_properties, conditions)
+
+
+def test_spark_follows_our_writes(spark, tmp_path):
+    path = tmp_path / "t"
+    features = {"enableDeletionVectors": "true", "enableInCommitTimestamps": "true"}
+    name = create(spark, path, checkpointPolicy="v2", checkpointInterval=3, **features)
+    for condition in ("id % 7 = 0", "id = 1", "id = 2"):
+        spark.sql(f"delete from {name} where {condition}")
+
+    def ids():
+        return sorted(row.id for row in spark.sql(f"select id from {name}").collect())
+
+    table, before = lo.DeltaTable(path), ids()
+    table.delete("id < 100")
+    assert ids() == [number for number in before if number >= 100]
+    rows = table.to_pyarrow_table(filters=[("id", "<", 110)])
+    lo.write_deltalake(table, rows, mode="overwrite", predicate="id < 190")
+    lo.write_deltalake(table, rows.append_column("more", rows["id"]), mode="append", schema_mode="merge")
+    expected = [number for number in before if 100 <= number < 110] * 2
+    assert ids() == sorted(expected + [number for number in before if number >= 190])
+    spark.sql(f"delete from {name} where id >= 190")
+    assert ids() == sorted(expected)
+    operations = [row.operation for row in spark.sql(f"describe history {name}").collect()]
+    assert operations[:4] == ["DELETE", "WRITE", "WRITE", "DELETE"]
+
+    spark.sql(f"alter table {name} set tblproperties ('delta.enableChangeDataFeed' = 'true')")
+    spark.sql(f"delete from {name} where id = 100")
+    table.update_incremental()
+    lo.write_deltalake(table, table.to_pyarrow_table().slice(0, 1), mode="overwrite")
+    feed = spark.sql(f"select _change_type from table_changes('{name}', {table.version()})")
+    assert sorted(row[0] for row in feed.collect()) == ["delete"] * (len(expected) - 2) + ["insert"]
