@@ -111,7 +111,9 @@ def test_spark_follows_our_writes(spark, tmp_path):
     assert ids() == [number for number in before if number >= 100]
     rows = table.to_pyarrow_table(filters=[("id", "<", 110)])
     lo.write_deltalake(table, rows, mode="overwrite", predicate="id < 190")
-    lo.write_deltalake(table, rows.append_column("more", rows["id"]), mode="append", schema_mode="merge")
+    lo.write_deltalake(
+        table, rows.append_column("more", rows["id"]), mode="append", schema_mode="merge"
+    )
     expected = [number for number in before if 100 <= number < 110] * 2
     assert ids() == sorted(expected + [number for number in before if number >= 190])
     spark.sql(f"delete from {name} where id >= 190")

@@ -136,6 +136,17 @@ def test_deltalake_does_not_rewrite_old_dates_of_the_legacy_calendar(delta, day,
         assert delta.offloaded().update({"id": "7"}, predicate="id = 0")["num_updated_rows"] == 1
 
 
+def test_a_restore_neither_keeps_newer_files_nor_exposes_older_ones_to_vacuum(delta):
+    respell(built(delta), SPELLINGS[0])
+    table = delta.offloaded()
+    with pytest.raises(lo.UnsupportedError, match="restripe"):
+        table.restore(1)
+    overwrite(table)
+    table.restore(3)
+    table.vacuum(0, dry_run=False, enforce_retention_duration=False)
+    assert delta.ids() == [0, 1, 2, 3]
+
+
 def test_deltalake_still_encodes_removed_paths_as_assumed(delta):
     table = delta.create(numbered(0, 1))
     path = "".join(map(chr, range(32, 127))) + "é"

@@ -163,6 +163,7 @@ def test_no_rule_of_the_table_is_bypassed(delta, first, prepare, rows, options):
     with pytest.raises(lo.OffloadError) as raised:
         lo.write_deltalake(delta.location, rows, **options)
     assert isinstance(raised.value, DeltaError)
+    assert isinstance(raised.value, lo.InvalidInputError)
     assert delta.version() == version
 
 

@@ -35,7 +35,11 @@ def deltalake_errors() -> Iterator[None]:
     except DeltaError as error:
         if isinstance(error, OffloadError):
             raise
-        ours = ConflictError if isinstance(error, CommitFailedError) else InvalidInputError
+        # It calls every refused commit failed, whether or not another try could help.
+        is_conflict = isinstance(error, CommitFailedError) and "append-only" not in str(error)
+        ours: type = ConflictError if is_conflict else InvalidInputError
+        if str(error).startswith("Unsupported"):
+            ours = UnsupportedError
         raise error_like(ours, type(error), str(error)) from error
     except ConflictError as error:
         raise error_like(ConflictError, CommitFailedError, str(error)) from error

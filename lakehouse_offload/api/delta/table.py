@@ -26,7 +26,10 @@ from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.filters.split import FilteredScan, RowFilter
 from lakehouse_offload.filters.sql import DATAFUSION, parse_filter
 from lakehouse_offload.formats.delta import host
-from lakehouse_offload.formats.delta.host_writes import require_safe_for_deltalake
+from lakehouse_offload.formats.delta.host_writes import (
+    require_restorable,
+    require_safe_for_deltalake,
+)
 from lakehouse_offload.formats.delta.operations import DeltaOperations
 from lakehouse_offload.formats.delta.pending import (
     committed_of,
@@ -172,9 +175,10 @@ class DeltaTable(deltalake.DeltaTable):
     def optimize(self) -> TableOptimizer:
         return _CheckedOptimizer(self)
 
-    def restore(self, *args: Any, **kwargs: Any) -> Any:
+    def restore(self, target: int | datetime | str, *args: Any, **kwargs: Any) -> Any:
+        require_restorable(self, self.settings, target)
         with DeltaOperations(self).restoring():
-            return super().restore(*args, **kwargs)
+            return super().restore(target, *args, **kwargs)
 
     def scan(
         self,

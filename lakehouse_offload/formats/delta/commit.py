@@ -96,7 +96,8 @@ class Committer:
         counters = [(txn.app_id, txn.version) for txn in properties.app_transactions or ()]
         counters += [change.marker] if change.marker else []
         retries = properties.max_commit_retries
-        commit_id = str(uuid.uuid4())
+        commit_id, names = str(uuid.uuid4()), [name for name, _ in counters]
+        searched: set[object] = set()
         attempts = commit_attempts(self.base.source.name, None if retries is None else retries + 1)
         for _ in attempts:
             head = self._head()
@@ -105,7 +106,7 @@ class Committer:
                 continue
             current = None if head is None else TableMetadata.of(head)
             if head is not None:
-                check_conflicts(self.base, head, self.metadata, change, [n for n, _ in counters])
+                check_conflicts(self.base, head, self.metadata, change, names, searched)
             info = self._commit_info(change, options, version, current) | {"txnId": commit_id}
             lines = [
                 log_line("commitInfo", info),

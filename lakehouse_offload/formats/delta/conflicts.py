@@ -48,8 +48,12 @@ def check_conflicts(
     written_for: TableMetadata,
     change: Change,
     counters: Collection[str],
+    searched: set[object],
 ) -> None:
-    """Raise `ConflictError` unless `change`, which sets these `txn` counters, may follow `head`."""
+    """Raise `ConflictError` unless `change`, which sets these `txn` counters, may follow `head`.
+
+    `searched` collects the files that held no conflicting row, so that a retry can skip them.
+    """
     name, current = base.source.name, TableMetadata.of(head)
     if base.metadata is None:
         fits = current.has_same_files_as(written_for) and not current.refusal()
@@ -67,7 +71,7 @@ def check_conflicts(
     if counters:
         _check_counters(name, _commits_since(base, head), counters, change)
     if change.removed or change.read != FALSE:
-        _check_files(base, head, written_for, change)
+        _check_files(base, head, written_for, change, searched)
 
 
 def _check_counters(
@@ -84,7 +88,11 @@ def _check_counters(
 
 
 def _check_files(
-    base: Base, head: deltalake.DeltaTable, written_for: TableMetadata, change: Change
+    base: Base,
+    head: deltalake.DeltaTable,
+    written_for: TableMetadata,
+    change: Change,
+    searched: set[object],
 ) -> None:
     """Every old row that the change looked for lies in a file that it removes. So while those
     files stand, such a row in a newer file is a new row, and no compaction's copy."""
@@ -94,7 +102,8 @@ def _check_files(
     gone = {task.location for key, task in base.files.items() if key not in live}
     if stale := gone.intersection(task.location for task in change.removed):
         raise StaleFilesError(stale)
-    newer = [task for key, task in live.items() if key not in base.files]
+    newer = [task for key, task in live.items() if key not in base.files and key not in searched]
+    searched.update(live)
     if not newer or change.read == FALSE:
         return
     if (

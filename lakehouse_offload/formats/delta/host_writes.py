@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from urllib.parse import quote, unquote
 
@@ -11,7 +12,8 @@ import pyarrow as pa
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.filters.sql import DATAFUSION, parse_filter
-from lakehouse_offload.formats.delta.source import DeltaFileTask, DeltaSource
+from lakehouse_offload.formats.delta.source import DeltaFileTask, DeltaSource, reading_log
+from lakehouse_offload.formats.delta.writer import reloaded
 from lakehouse_offload.model.columns import Column, child_fields
 from lakehouse_offload.model.predicate import FALSE, TRUE
 from lakehouse_offload.model.statistics import simplify
@@ -36,6 +38,23 @@ def require_safe_for_deltalake(
         with suppress(InvalidInputError):  # deltalake says what is wrong with it.
             matching = parse_filter(source, predicate, DATAFUSION).predicate
     tasks = [task for task in source.tasks() if simplify(matching, file_bounds(task)) != FALSE]
+    _require_safe(source, tasks, copies_rows)
+
+
+def require_restorable(
+    table: deltalake.DeltaTable, settings: Settings, target: int | str | datetime
+) -> None:
+    """Refuse a restore whose removal of the newer files would leave some of them live."""
+    source = DeltaSource(table, settings)
+    if odd := [task for task in source.tasks() if not is_spelt_as_by_deltalake(task.log_path)]:
+        older = reloaded(table)
+        with reading_log(source.name):
+            older.load_as_version(target)
+        kept = {task.log_path for task in DeltaSource(older, settings).tasks()}
+        _require_safe(source, [task for task in odd if task.log_path not in kept], False)
+
+
+def _require_safe(source: DeltaSource, tasks: Sequence[DeltaFileTask], copies_rows: bool) -> None:
     with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
         for task, danger in zip(
             tasks, pool.map(partial(_danger, source, copies_rows), tasks), strict=True
