@@ -69,7 +69,7 @@ def validate(pending: PendingSnapshot, table: Table) -> None:
         raise _StaleFilesError(stale)
     if twice := fresh & pending.unique:
         raise _conflict(base, f"added {min(twice)} to the files")
-    if change.read == FALSE or (later and all(map(_is_compaction, later))):
+    if change.read == FALSE or (base.snapshot and later and all(map(_is_compaction, later))):
         return
     altered = {
         path for path in kept - removed if before.deletes(path).keys() != after.deletes(path).keys()

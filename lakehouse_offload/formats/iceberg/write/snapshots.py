@@ -19,7 +19,7 @@ from pyiceberg.table import Table, TableProperties, snapshots
 from pyiceberg.table.refs import MAIN_BRANCH
 from pyiceberg.table.snapshots import Snapshot, SnapshotSummaryCollector, Summary
 
-from lakehouse_offload.errors import OffloadError, error_like
+from lakehouse_offload.errors import InvalidInputError, OffloadError, error_like
 from lakehouse_offload.formats.iceberg.read.delete_index import DeleteIndex, is_equality
 from lakehouse_offload.formats.iceberg.read.manifests import live_entries, manifests_of
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource
@@ -230,9 +230,19 @@ class SnapshotFiles:
         if draft.kept is not None and not draft.entries:
             return draft.kept
         location = self._new_location()
-        encoded, manifest = encode_manifest(
-            self._metadata, location, self._pending.id, draft.spec_id, draft.content, draft.entries
-        )
+        try:
+            encoded, manifest = encode_manifest(
+                self._metadata,
+                location,
+                self._pending.id,
+                draft.spec_id,
+                draft.content,
+                draft.entries,
+            )
+        except OverflowError as error:  # As when a negative decimal is truncated by a wide step.
+            raise InvalidInputError(
+                f"a partition value of {self._pending.base.name} does not fit its column's type"
+            ) from error
         self._put(location, encoded)
         # Once it is committed, a manifest that cannot be read stops every reader of the table.
         live = [e.data_file for e in draft.entries if e.status != ManifestEntryStatus.DELETED]
