@@ -140,6 +140,14 @@ def test_a_write_that_loses_the_race(lake, monkeypatch, ours, theirs, isolation,
     assert unlisted_files(lake) == set()
 
 
+def test_a_handle_that_is_behind_by_a_restripe_can_delete(lake):
+    lake.create(with_ids(1, 2))
+    table = lake.offloaded()
+    lo.restripe(lake.open())
+    table.delete("id = 1")
+    assert ids(lake) == [2]
+
+
 def test_a_delete_that_found_nothing_still_conflicts_with_a_match(lake):
     lake.create(with_ids(1))
     table = lake.offloaded()

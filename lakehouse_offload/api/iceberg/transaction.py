@@ -30,7 +30,8 @@ from lakehouse_offload.formats.iceberg.filters import parse_filter
 from lakehouse_offload.formats.iceberg.operations import IcebergOperations
 from lakehouse_offload.formats.iceberg.read.manifests import manifests_of
 from lakehouse_offload.formats.iceberg.read.source import table_name
-from lakehouse_offload.formats.iceberg.write.commit import Commit, Step, Updates, table_at
+from lakehouse_offload.formats.iceberg.write.commit import Commit, Step, Updates, reloaded, table_at
+from lakehouse_offload.formats.iceberg.write.conflicts import only_compacted
 from lakehouse_offload.formats.iceberg.write.inputs import checked_rows, imported_file
 from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot, entries_of
 from lakehouse_offload.formats.iceberg.write.writer import BranchWriter, refusal
@@ -57,7 +58,7 @@ class AlignedTransaction(Transaction):
         super().__init__(table)
         self.offload_settings = settings
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:  # type: ignore[override]
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.commit_transaction()
         else:
@@ -77,8 +78,7 @@ class AlignedTransaction(Transaction):
             raise
         self._commit, self._new_files, self._has_flushed = None, (), False
         self._updates, self._requirements, self._snapshot_producers = (), (), []
-        self._table.metadata = committed.metadata
-        self._table.metadata_location = committed.metadata_location
+        self._move_handle(committed)
         return self._table
 
     def update_snapshot(self, *args: Any, **kwargs: Any) -> UpdateSnapshot:
@@ -103,7 +103,7 @@ class AlignedTransaction(Transaction):
         case_sensitive: bool = True,
         branch: str | None = MAIN_BRANCH,
     ) -> None:
-        writer = self._writer(branch, snapshot_properties)
+        writer = self._editor(branch, snapshot_properties)
         rows = checked_rows(df, writer.source)
         replaced = parse_filter(writer.source, overwrite_filter, case_sensitive)
         added = writer.write(rows, _new_stem())
@@ -115,7 +115,7 @@ class AlignedTransaction(Transaction):
         snapshot_properties: dict[str, str] = EMPTY_DICT,
         branch: str | None = MAIN_BRANCH,
     ) -> None:
-        writer = self._writer(branch, snapshot_properties)
+        writer = self._editor(branch, snapshot_properties)
         writer.identity_paths()  # Refuses other partitionings before anything is written.
         if added := writer.write(checked_rows(df, writer.source), _new_stem()):
             self._replace(writer, writer.rows_beside(added), added, branch, snapshot_properties)
@@ -129,7 +129,7 @@ class AlignedTransaction(Transaction):
         _isolation_operation: object = None,
     ) -> None:
         """Remove just the rows that a scan with this filter returns."""
-        writer = self._writer(branch, snapshot_properties)
+        writer = self._editor(branch, snapshot_properties)
         predicate = parse_filter(writer.source, delete_filter, case_sensitive)
         change = self._deletion(writer, predicate, Operation.DELETE)
         self._stage_changes(writer, [change], branch, snapshot_properties)
@@ -219,6 +219,24 @@ class AlignedTransaction(Transaction):
         if "operation" in properties:
             raise InvalidInputError("the snapshot property 'operation' is Iceberg's own; rename it")
         return BranchWriter(table_at(self._table, metadata), self.offload_settings, branch)
+
+    def _editor(self, branch: str | None, properties: Mapping[str, str]) -> BranchWriter:
+        """Return a writer that reads past compactions, since the files that those replaced
+        could no longer be removed. The rows are the same."""
+        writer = self._writer(branch, properties)
+        if self._commit or self._updates:
+            return writer
+        latest = reloaded(self._table)
+        head = latest.metadata.snapshot_by_name(branch)
+        is_alike = (latest.schema(), latest.spec()) == (self._table.schema(), self._table.spec())
+        if not is_alike or not only_compacted(writer.source.snapshot, head, latest.metadata):
+            return writer
+        self._move_handle(latest)
+        return self._writer(branch, properties)
+
+    def _move_handle(self, latest: Table) -> None:
+        self._table.metadata = latest.metadata
+        self._table.metadata_location = latest.metadata_location
 
     def _deletion(self, writer: BranchWriter, predicate: Predicate, operation: Operation) -> Change:
         edit = edit_rows(writer, _new_stem, predicate, settings=self.offload_settings)

@@ -43,8 +43,7 @@ def validate(pending: PendingSnapshot, table: Table) -> None:
     head = now.snapshot_by_name(pending.branch)
     if head == base.snapshot:
         return
-    later = _commits_since(base.snapshot, head, now)
-    if change.marker and later is None:
+    if change.marker and _commits_since(base.snapshot, head, now) is None:
         raise _conflict(base, "rolled back or replaced the snapshots")
     if not (change.removed or change.deletes or pending.unique or change.read != FALSE):
         return
@@ -69,7 +68,7 @@ def validate(pending: PendingSnapshot, table: Table) -> None:
         raise _StaleFilesError(stale)
     if twice := fresh & pending.unique:
         raise _conflict(base, f"added {min(twice)} to the files")
-    if change.read == FALSE or (base.snapshot and later and all(map(_is_compaction, later))):
+    if change.read == FALSE or only_compacted(base.snapshot, head, now):
         return
     altered = {
         path for path in kept - removed if before.deletes(path).keys() != after.deletes(path).keys()
@@ -78,6 +77,15 @@ def validate(pending: PendingSnapshot, table: Table) -> None:
         raise _conflict(base, "deleted or changed rows that this write looked for")
     if _is_serializable(change.operation, now) and after.count(fresh, change.read, limit=1):
         raise _conflict(base, "added rows that this write looked for")
+
+
+def only_compacted(
+    start: snapshots.Snapshot | None, head: snapshots.Snapshot | None, metadata: TableMetadata
+) -> bool:
+    """Tell whether there were commits from `start` to `head`, and all left the rows alone."""
+    later = _commits_since(start, head, metadata) if start else None
+    operations = {one.summary and one.summary.operation for one in later or ()}
+    return operations == {snapshots.Operation.REPLACE}
 
 
 def _conflict(base: IcebergSource, deed: str) -> OffloadError:
@@ -136,10 +144,6 @@ def _commits_since(
         if snapshot.parent_snapshot_id == start_id:
             return later
     return None
-
-
-def _is_compaction(snapshot: snapshots.Snapshot) -> bool:
-    return bool(snapshot.summary and snapshot.summary.operation == snapshots.Operation.REPLACE)
 
 
 def _is_serializable(operation: Operation, metadata: TableMetadata) -> bool:
