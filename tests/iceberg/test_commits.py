@@ -152,7 +152,7 @@ def test_a_delete_that_found_nothing_still_conflicts_with_a_match(lake):
     lake.create(with_ids(1))
     table = lake.offloaded()
     lake.append(with_ids(7))
-    with pytest.raises(ConflictError, match="added rows"):
+    with pytest.raises(ConflictError, match="added rows"), pytest.warns(match="did not match"):
         table.delete("id = 7")
 
 
@@ -280,8 +280,9 @@ def test_files_go_only_if_the_commit_certainly_failed(lake, monkeypatch, error, 
 def test_a_transaction_that_is_left_by_an_error_leaves_no_files(lake):
     lake.create(numbered(0, 3))
     files = lake.all_files()
-    with pytest.raises(ZeroDivisionError), lake.offloaded().transaction() as transaction:
-        transaction.overwrite(with_ids(9), "id = 1")
+    transaction = lake.offloaded().transaction()
+    transaction.overwrite(with_ids(9), "id = 1")
+    with pytest.raises(ZeroDivisionError), transaction:
         raise ZeroDivisionError
     assert lake.all_files() == files
 

@@ -31,6 +31,17 @@ MATCHES = {
 }
 
 
+def created(tmp_path, folder, rows, properties):
+    catalog = lo.load_catalog("interop", uri=f"sqlite:///{tmp_path}/catalog.db")
+    catalog.create_namespace("db")
+    return catalog.create_table("db.t", rows.schema, str(folder), properties=properties)
+
+
+def show_to_spark(table, folder):
+    """Spark's catalog is a folder, in which the highest number is the current version."""
+    shutil.copy(table.metadata_location, folder / "metadata" / "v1.metadata.json")
+
+
 @pytest.mark.parametrize("version", ["1", "2"])
 def test_spark_follows_our_writes(spark, spark_warehouse, tmp_path, version):
     name, folder = f"ice.db.written{version}", spark_warehouse / "db" / f"written{version}"
@@ -39,17 +50,14 @@ def test_spark_follows_our_writes(spark, spark_warehouse, tmp_path, version):
         "commit.manifest-merge.enabled": "true",
         "commit.manifest.min-count-to-merge": "2",
     }
-    catalog = lo.load_catalog("interop", uri=f"sqlite:///{tmp_path}/catalog.db")
-    catalog.create_namespace("db")
-    table = catalog.create_table("db.t", ROWS.schema, str(folder), properties=properties)
+    table = created(tmp_path, folder, ROWS, properties)
     with table.update_spec() as spec:
         spec.add_identity("x").add_identity("tax").add_field("price", "truncate[50]")
         spec.add_field("at", "day")
     table.append(ROWS.slice(0, 3))
     table.upsert(ROWS.slice(2), ["id"])
     table.delete("id = 5")
-    # Spark's catalog is a folder, in which the highest number is the current version.
-    shutil.copy(table.metadata_location, folder / "metadata" / "v1.metadata.json")
+    show_to_spark(table, folder)
 
     def found(condition):
         return sorted(row.id for row in spark.table(name).where(condition).collect())
@@ -58,3 +66,17 @@ def test_spark_follows_our_writes(spark, spark_warehouse, tmp_path, version):
     assert spark.sql(f"select * from {name}.all_entries").collect()
     spark.sql(f"delete from {name} where id = 3")
     assert found("true") == [0, 1, 2, 4]
+
+
+def test_spark_applies_the_position_deletes_of_an_upsert(spark, spark_warehouse, tmp_path):
+    name, folder = "ice.db.upserted", spark_warehouse / "db" / "upserted"
+    rows = pa.table({"id": range(8), "part": [0.1, -0.0] * 4, "text": ["old"] * 8})
+    table = created(tmp_path, folder, rows, {"write.merge.mode": "merge-on-read"})
+    table.update_spec().add_identity("part").commit()
+    table.append(rows)
+    table.upsert(rows.slice(2, 2).set_column(2, "text", [["new"] * 2]), ["id"])
+    table.delete("id = 0")  # Takes one of the two delete files out of their manifest.
+    show_to_spark(table, folder)
+    assert spark.table(f"{name}.delete_files").count() == 1
+    found = sorted((row.id, row.text) for row in spark.table(name).collect())
+    assert found == [(n, "new" if n in (2, 3) else "old") for n in range(1, 8)]

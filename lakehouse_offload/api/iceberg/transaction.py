@@ -1,6 +1,5 @@
 """pyiceberg's transaction, which finds rows with our scan and commits aligned files."""
 
-import uuid
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import repeat
@@ -25,6 +24,7 @@ from pyiceberg.table.update.snapshot import UpdateSnapshot
 from pyiceberg.typedef import EMPTY_DICT
 from pyiceberg.utils.concurrent import ExecutorFactory
 
+from lakehouse_offload.api.iceberg.upsert import new_stem, upsert_changes
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError, error_like
 from lakehouse_offload.formats.iceberg.filters import parse_filter
 from lakehouse_offload.formats.iceberg.operations import IcebergOperations
@@ -92,7 +92,7 @@ class AlignedTransaction(Transaction):
         branch: str | None = MAIN_BRANCH,
     ) -> None:
         writer = self._writer(branch, snapshot_properties)
-        added = writer.write(checked_rows(df, writer.source), _new_stem())
+        added = writer.write(checked_rows(df, writer.source), new_stem())
         self._stage_changes(writer, [_append(added)], branch, snapshot_properties)
 
     def overwrite(
@@ -106,7 +106,7 @@ class AlignedTransaction(Transaction):
         writer = self._editor(branch, snapshot_properties)
         rows = checked_rows(df, writer.source)
         replaced = parse_filter(writer.source, overwrite_filter, case_sensitive)
-        added = writer.write(rows, _new_stem())
+        added = writer.write(rows, new_stem())
         self._replace(writer, replaced, added, branch, snapshot_properties)
 
     def dynamic_partition_overwrite(
@@ -117,7 +117,7 @@ class AlignedTransaction(Transaction):
     ) -> None:
         writer = self._editor(branch, snapshot_properties)
         writer.identity_paths()  # Refuses other partitionings before anything is written.
-        if added := writer.write(checked_rows(df, writer.source), _new_stem()):
+        if added := writer.write(checked_rows(df, writer.source), new_stem()):
             self._replace(writer, writer.rows_beside(added), added, branch, snapshot_properties)
 
     def delete(
@@ -136,9 +136,29 @@ class AlignedTransaction(Transaction):
         if not change.removed and not change.deletes:
             warnings.warn("Delete operation did not match any records", stacklevel=2)
 
-    def upsert(self, *args: Any, **kwargs: Any) -> UpsertResult:
-        self._flush_once()
-        return super().upsert(*args, **kwargs)
+    def upsert(
+        self,
+        df: Rows,
+        join_cols: list[str] | None = None,
+        when_matched_update_all: bool = True,
+        when_not_matched_insert_all: bool = True,
+        case_sensitive: bool = True,
+        branch: str | None = MAIN_BRANCH,
+        snapshot_properties: dict[str, str] = EMPTY_DICT,
+    ) -> UpsertResult:
+        writer = self._editor(branch, snapshot_properties)
+        changes, result = upsert_changes(
+            writer,
+            df,
+            join_cols,
+            when_matched_update_all,
+            when_not_matched_insert_all,
+            case_sensitive,
+            self.offload_settings,
+        )
+        if changes:
+            self._stage_changes(writer, changes, branch, snapshot_properties)
+        return result
 
     def add_files(
         self,
@@ -239,8 +259,8 @@ class AlignedTransaction(Transaction):
         self._table.metadata_location = latest.metadata_location
 
     def _deletion(self, writer: BranchWriter, predicate: Predicate, operation: Operation) -> Change:
-        edit = edit_rows(writer, _new_stem, predicate, settings=self.offload_settings)
-        return edit.change(_new_stem(), operation, predicate)
+        edit = edit_rows(writer, new_stem, predicate, settings=self.offload_settings)
+        return edit.change(new_stem(), operation, predicate)
 
     def _replace(
         self,
@@ -275,9 +295,5 @@ class AlignedTransaction(Transaction):
         self._new_files += ((writer, files),)
 
 
-def _new_stem() -> str:
-    return str(uuid.uuid4())
-
-
 def _append(added: Sequence[NewFile]) -> Change:
-    return Change([], added, _new_stem(), Operation.APPEND)
+    return Change([], added, new_stem(), Operation.APPEND)

@@ -32,17 +32,17 @@ def upsert_changes(
         raise InvalidInputError("no upsert options selected...exiting")
     rows = checked_rows(df, writer.source)
     key = _key_paths(writer.source.schema, rows.schema, join_cols, case_sensitive)
-    done = upsert(writer, _new_stem, rows, key, update=update, insert=insert, settings=settings)
+    done = upsert(writer, new_stem, rows, key, update=update, insert=insert, settings=settings)
     changes = [
-        replace(done.edit, appended=()).change(_new_stem(), Operation.UPSERT, done.read),
-        Change([], done.edit.appended, _new_stem(), Operation.APPEND),
+        replace(done.edit, appended=()).change(new_stem(), Operation.UPSERT, done.read),
+        Change([], done.edit.appended, new_stem(), Operation.APPEND),
     ]
     return changes if done.edit.appended else [], UpsertResult(
         done.rows_updated, done.rows_inserted
     )
 
 
-def _new_stem() -> str:
+def new_stem() -> str:
     return str(uuid.uuid4())
 
 
