@@ -30,11 +30,12 @@ from lakehouse_offload.formats.iceberg.filters import parse_filter
 from lakehouse_offload.formats.iceberg.operations import IcebergOperations
 from lakehouse_offload.formats.iceberg.read.manifests import manifests_of
 from lakehouse_offload.formats.iceberg.read.source import table_name
+from lakehouse_offload.formats.iceberg.refusals import refusal
 from lakehouse_offload.formats.iceberg.write.commit import Commit, Step, Updates, reloaded, table_at
 from lakehouse_offload.formats.iceberg.write.conflicts import only_compacted
 from lakehouse_offload.formats.iceberg.write.inputs import checked_rows, imported_file
 from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot, entries_of
-from lakehouse_offload.formats.iceberg.write.writer import BranchWriter, refusal
+from lakehouse_offload.formats.iceberg.write.writer import BranchWriter
 from lakehouse_offload.model.predicate import Predicate
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.change import Change, NewFile, Operation

@@ -8,7 +8,7 @@ from functools import cached_property
 import pyarrow as pa
 from pyiceberg.partitioning import PartitionFieldValue, PartitionKey, PartitionSpec
 from pyiceberg.schema import Schema, make_compatible_name
-from pyiceberg.table import StaticTable, Table, TableProperties
+from pyiceberg.table import Table, TableProperties
 from pyiceberg.transforms import IdentityTransform, VoidTransform
 from pyiceberg.typedef import Record
 from pyroaring import BitMap64
@@ -19,6 +19,7 @@ from lakehouse_offload.formats.iceberg.read.partitions import to_value
 from lakehouse_offload.formats.iceberg.read.schema import read_schema
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource, table_name
 from lakehouse_offload.formats.iceberg.read.tasks import IcebergFileTask
+from lakehouse_offload.formats.iceberg.refusals import refusal, spec_refusal
 from lakehouse_offload.formats.iceberg.write.commit import Commit, table_at
 from lakehouse_offload.formats.iceberg.write.inputs import input_columns
 from lakehouse_offload.formats.iceberg.write.metrics import iceberg_value
@@ -42,17 +43,6 @@ from lakehouse_offload.writing.partitions import Partition
 from lakehouse_offload.writing.sort import values_at
 from lakehouse_offload.writing.statistics import leaves_of
 from lakehouse_offload.writing.table import TableWriter, for_rewriting
-
-
-def refusal(table: Table) -> str | None:
-    """Say why no file of this table can be written, if that is so."""
-    if table.metadata.format_version >= 3:
-        return "a rewrite would lose the row lineage of Iceberg format version 3"
-    if isinstance(table, StaticTable):
-        return "it was opened from a metadata file, so there is no catalog to commit to"
-    if "encryption.key-id" in table.properties:
-        return "it is encrypted"
-    return None
 
 
 class IcebergWriter(TableWriter):
@@ -116,9 +106,7 @@ class IcebergWriter(TableWriter):
 
     def file_refusal(self, task: FileTask) -> str | None:
         assert isinstance(task, IcebergFileTask)
-        if self._writable_specs[task.entry.data_file.spec_id] is None:
-            return "the type of one of the file's partition fields is unknown"
-        return None
+        return self._spec_refusals[task.entry.data_file.spec_id]
 
     def partition_of(self, task: FileTask) -> Partition:
         # Rows stay under their file's spec: equality deletes of that spec may still arrive.
@@ -155,6 +143,10 @@ class IcebergWriter(TableWriter):
             locations.add(manifest.manifest_path)
             locations.update(entry.data_file.file_path for entry in live_entries(io, manifest))
         return set(map(posixpath.basename, locations))
+
+    @cached_property
+    def _spec_refusals(self) -> dict[int, str | None]:
+        return {number: spec_refusal(self._metadata, number) for number in self._metadata.specs()}
 
     @cached_property
     def _writable_specs(self) -> dict[int, PartitionSpec | None]:
