@@ -125,21 +125,25 @@ def disable_rows(table: Any, *, discard: bool = False) -> FlushReport:
 
 
 def resolve_rows(table: Any, *, keep: bool) -> None:
-    """Say whether pending rows belong to a table that cannot tell: one that was moved to another
-    store, or has lost its history. With `keep` they do, and else they are set aside."""
+    """Say whether pending rows belong to a table that cannot tell: one that was copied to another
+    place, or has lost its history. With `keep` they do, and else they are set aside."""
     operations = live_operations_of(table)
-    try:
-        committed = _current(operations)
-    except UndecidedRowsError:
-        committed = operations.latest()
-    else:
-        raise InvalidInputError(f"{committed.source.name} has no pending rows that are in doubt")
+    committed = operations.latest()
+    if not committed.inherited:
+        with suppress(UndecidedRowsError):
+            _current(operations)
+            raise InvalidInputError(f"{operations.name} has no pending rows that are in doubt")
+    elif keep and committed.original_remains:
+        raise InvalidInputError(
+            f"{operations.name} is a copy, and the pending rows belong to its original; flush that "
+            "and copy it again, or remove it first"
+        )
     if keep:
         accept(committed, read_lineage(objects_of(committed)))
-    if committed.moved and keep:
-        operations.record(here := replace(committed.moved, places=operations.places()))
+    if committed.inherited and keep:
+        operations.record(here := replace(committed.inherited, places=operations.places()))
         _note_whereabouts(operations, here)
-    elif committed.moved:
+    elif committed.inherited:
         # The rows stay open, and under the original's name: it may only be out of sight.
         operations.record(None)
     elif not keep:

@@ -27,7 +27,7 @@ class RowsStatus:
 def rows_status(operations: LiveTableOperations) -> RowsStatus | None:
     """None for a table without row objects."""
     committed = operations.latest()
-    if (definition := committed.definition or committed.moved) is None:
+    if (definition := committed.definition or committed.inherited) is None:
         return None
     found = RowsStatus([part.name for part in definition.key], definition.objects)
     try:
@@ -35,7 +35,7 @@ def rows_status(operations: LiveTableOperations) -> RowsStatus | None:
     except OffloadError as error:
         found.problem = str(error)
         return found
-    if committed.moved or committed.ended_by == Break.REPLACED:
+    if committed.inherited or committed.ended_by == Break.REPLACED:
         return None
     if selection:
         found.pending_rows = selection.key_count

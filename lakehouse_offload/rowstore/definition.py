@@ -111,7 +111,9 @@ class Committed:
     flushed: int = 0
     """The snapshot holds every record of this epoch and of earlier ones."""
     history: History | None = None
-    moved: Definition | None = None
-    """The definition of a table that was in another place, and is not there now."""
+    inherited: Definition | None = None
+    """The definition of the table that this one was copied from."""
+    original_remains: bool = False
+    """If not, this copy may be all that is left of a table that was moved."""
     ended_by: Break | None = None
     """Why `verified` took the definition away."""

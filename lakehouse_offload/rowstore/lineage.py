@@ -72,8 +72,8 @@ def verified(
 
     A commit is checked once. `reload` gives the table's latest.
     """
-    if committed.moved:
-        _require_nothing_left_behind(committed)
+    if committed.inherited:
+        _check_original(committed)
     if committed.definition is None or committed.history is None:
         return committed
     key = committed.definition.generation, committed.history.position
@@ -109,7 +109,7 @@ def set_aside(objects: RowObjects, cause: Break) -> None:
 
 
 def objects_of(committed: Committed) -> RowObjects:
-    definition = committed.definition or committed.moved
+    definition = committed.definition or committed.inherited
     assert definition
     return RowObjects(definition, committed.source.settings, committed.source.name)
 
@@ -169,21 +169,23 @@ def _settle(latest: Committed, known: Lineage, to_write: bool) -> tuple[Break | 
     return None, True
 
 
-def _require_nothing_left_behind(committed: Committed) -> None:
-    assert committed.moved
-    origin = f"came from {committed.moved.places[0]}, where no table is now"
+def _check_original(committed: Committed) -> None:
+    """A copy of a table has none of its pending rows, which must not go unnoticed."""
+    assert committed.inherited
+    name, origin = committed.source.name, f"was copied from {committed.inherited.places[0]}"
     objects = objects_of(committed)
     try:
         if not objects.usage() or ((known := read_lineage(objects)) and known.ended_by):
             return
-        selection = Selection(objects, committed.flushed)
-    except UnreadableError as error:
-        # A copy must stay readable far from the cluster.
-        message = f"{committed.source.name} {origin}, and may lack rows that are pending: {error}"
-        warnings.warn(message, OffloadWarning, stacklevel=2)
-        return
-    if selection.key_count:
-        raise _undecided(committed, origin)
+        if not Selection(objects, committed.flushed).key_count:
+            return
+        lacks = "lacks the rows that are pending there"
+        if not committed.original_remains:
+            raise _undecided(committed, f"{origin}, where no table can be found now")
+    except UnreadableError as error:  # A copy must stay readable far from the cluster.
+        lacks = f"may lack rows that are pending there ({error})"
+    remedy = f"`lakehouse-offload rows resolve {shlex.quote(name)} --set-aside` accepts that"
+    warnings.warn(f"{name} {origin}, and {lacks}; {remedy}", OffloadWarning, stacklevel=2)
 
 
 def _undecided(committed: Committed, why: str) -> UndecidedRowsError:

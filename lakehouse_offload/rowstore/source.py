@@ -25,7 +25,7 @@ _MOST_RELOADS = 50
 
 def current_source(committed: Committed, reload: Callable[[], Committed]) -> Source:
     """`reload` gives the table's latest commit."""
-    has_rows = committed.definition or committed.moved
+    has_rows = committed.definition or committed.inherited
     return PendingSource(committed, reload) if has_rows else committed.source
 
 

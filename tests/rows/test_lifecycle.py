@@ -151,6 +151,9 @@ def test_a_copy_of_a_delta_table_does_not_share_its_rows(tmp_path, cluster):
     copy, moved = (DeltaLake(tmp_path, f"{tmp_path}/{name}", cluster) for name in ("copy", "moved"))
     shutil.copytree(lake.location, copy.location)
     shutil.move(lake.location, moved.location)
+    with pytest.warns(lo.OffloadWarning, match="was copied from"):
+        assert sorted(current(copy)) == [0, 1, 2]
+    lo.resolve_rows(copy.offloaded(), keep=False)
     assert lo.gc(copy.offloaded(), delete=True, grace=NOW).leftovers == []
     assert (sorted(current(copy)), sorted(current(moved))) == ([0, 1, 2], [1, 2])
 

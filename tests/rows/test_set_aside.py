@@ -268,7 +268,10 @@ def test_a_table_that_was_moved_by_copying_asks_about_its_rows(delta, tmp_path, 
     with_pending(delta)
     moved = DeltaLake(tmp_path, f"{tmp_path}/away/t", cluster)
     shutil.copytree(delta.location, moved.location)
-    assert sorted(current(moved)) == [0, 1, 2]
+    with pytest.warns(lo.OffloadWarning, match="lacks the rows that are pending there"):
+        assert sorted(current(moved)) == [0, 1, 2]
+    with pytest.raises(lo.InvalidInputError, match="is a copy"):
+        lo.resolve_rows(moved.offloaded(), keep=True)
     shutil.rmtree(delta.location)
     calls = (
         lambda: current(moved),

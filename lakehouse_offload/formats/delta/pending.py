@@ -52,12 +52,15 @@ def committed_of(table: deltalake.DeltaTable, source: DeltaSource) -> Committed:
     """`source` is of the version that `table` has loaded."""
     table_id, found = str(table.metadata().id), recorded_definition(table)
     own = found and definition_of(table)
-    if not found or (not own and _original_remains(found, source.store)):
+    if not found:
         return Committed(source, table_id)
     with reading_log(source.name):
         flushed = table.transaction_version(found.marker) or 0
     history = DeltaHistory(source, found.marker)
-    return Committed(source, table_id, own, flushed, history, moved=None if own else found)
+    if own:
+        return Committed(source, table_id, found, flushed, history)
+    remains = _original_remains(found, source.store)
+    return Committed(source, table_id, None, flushed, history, found, remains)
 
 
 def latest_committed(uri: str, storage_options: dict[str, str], settings: Settings) -> Committed:
