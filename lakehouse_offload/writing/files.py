@@ -129,7 +129,8 @@ class FileWriter(threading.local):
         parts: Iterable[int | Iterator[pa.RecordBatch]],
         location: str,
     ) -> WrittenFile:
-        """Write one file of row groups of the `original`, given by number, and of other rows."""
+        """Write one file of row groups of the `original`, given by number, and of the rows that
+        take the place of others."""
         with self._created(location) as output:
             writer = self._new_writer(schema_of(self._layout.columns), output.object_bytes)
             writer.adopt(footer)
@@ -140,8 +141,9 @@ class FileWriter(threading.local):
                     except _native.ChecksumError as error:
                         raise UnreadableError(f"{original.location} is damaged: {error}") from error
                 else:
-                    rows = RowGroupFeed(writer, (batch.select(self._names) for batch in part))
-                    for group in iter(rows.next_row_group, None):
+                    for batch in part:
+                        writer.push(batch.select(self._names))
+                    while group := writer.next_row_group(True):
                         output.write(group)
             return self._finished(writer, output)
 

@@ -2,7 +2,7 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import BitMap64
 
-from lakehouse_offload.model.columns import Column
+from lakehouse_offload.model.columns import Column, Path
 from lakehouse_offload.model.predicate import TRUE, Predicate
 from lakehouse_offload.model.source import Deletes, FileTask, Source, StoredFile
 from lakehouse_offload.scan.plan.planning import LiveFile, live_files
 from lakehouse_offload.scan.profiling import Recorder
-from lakehouse_offload.scan.run.executor import Scan
+from lakehouse_offload.scan.run.executor import Scan, run_file_scans
 from lakehouse_offload.settings import Settings
 
 Batches = Iterator[pa.RecordBatch]
@@ -68,12 +68,11 @@ def numbered_rows(
     settings: Settings | None = None,
 ) -> Batches:
     """Scan the tasks in order. The column `NUMBER` says which of them each row is from."""
-    numbered = [
-        replace(task, constants={**task.constants, (NUMBER,): pa.scalar(number)})
-        for number, task in enumerate(tasks)
-    ]
-    output = [*columns, Column(pa.field(NUMBER, pa.int64()))]
-    return Scan(SomeFiles(source, numbered, settings), output, predicate).batches()
+    return _numbered(source, tasks, columns, predicate, settings).batches()
+
+
+def rows_by_number(batch: pa.RecordBatch) -> dict[int, int]:
+    return {row["values"]: row["counts"] for row in pc.value_counts(batch[NUMBER]).to_pylist()}
 
 
 def count_matches(
@@ -86,13 +85,26 @@ def count_matches(
     """Return the tasks that hold matching rows, with how many."""
     if settings and settings.mode == "always":  # A write must not fail for lack of offload.
         settings = replace(settings, mode="auto")
-    tested = [c for c in source.columns if residual and c.name in residual.column_names]
-    batches = numbered_rows(source, tasks, tested, predicate, settings)
-    counts: Counter[int] = Counter()
-    for batch in residual.apply(batches) if residual else batches:
-        found = pc.value_counts(batch[NUMBER]).to_pylist()
-        counts.update({entry["values"]: entry["counts"] for entry in found})
-    return {tasks[number]: count for number, count in sorted(counts.items())}
+    batches = numbered_rows(source, tasks, _tested(source, residual), predicate, settings)
+    return {tasks[number]: count for number, count in sorted(_counts(batches, residual).items())}
+
+
+def count_by_row_group(
+    source: Source, task: FileTask, groups: int, predicate: Predicate, residual: Residual | None
+) -> Counter[int]:
+    """Return how many rows match in each of a file's `groups` row groups."""
+    shares = [
+        replace(file, share=(number, groups), constants=_with_number(file.constants, number))
+        for file in _numbered(source, [task], _tested(source, residual), predicate).file_scans()
+        for number in range(groups)
+    ]
+    return _counts(run_file_scans(shares, source.name, source.settings, source.open), residual)
+
+
+def share_of(scan: Scan, share: tuple[int, int]) -> Batches:
+    """Run a scan on run i of each file's row groups, which are cut into n runs."""
+    source, files = scan.source, [replace(file, share=share) for file in scan.file_scans()]
+    return run_file_scans(files, source.name, source.settings, source.open)
 
 
 def deletes_of(task: FileTask) -> Deletes:
@@ -109,6 +121,28 @@ def without(task: FileTask, positions: BitMap64) -> FileTask:
     return replace(task, load_deletes=load_deletes)
 
 
-def only(task: FileTask, positions: BitMap64, row_count: int) -> FileTask:
-    """Return the task with just the rows at these positions, where they are live."""
-    return without(task, positions.flip(0, row_count))
+def _numbered(
+    source: Source,
+    tasks: Sequence[FileTask],
+    columns: Sequence[Column],
+    predicate: Predicate,
+    settings: Settings | None = None,
+) -> Scan:
+    numbered = [replace(t, constants=_with_number(t.constants, n)) for n, t in enumerate(tasks)]
+    output = [*columns, Column(pa.field(NUMBER, pa.int64()))]
+    return Scan(SomeFiles(source, numbered, settings), output, predicate)
+
+
+def _with_number(constants: Mapping[Path, pa.Scalar], number: int) -> dict[Path, pa.Scalar]:
+    return {**constants, (NUMBER,): pa.scalar(number)}
+
+
+def _tested(source: Source, residual: Residual | None) -> list[Column]:
+    return [c for c in source.columns if residual and c.name in residual.column_names]
+
+
+def _counts(batches: Batches, residual: Residual | None) -> Counter[int]:
+    counts: Counter[int] = Counter()
+    for batch in residual.apply(batches) if residual else batches:
+        counts.update(rows_by_number(batch))
+    return counts

@@ -24,9 +24,9 @@ from lakehouse_offload.writing.rereading import (
     Batches,
     Residual,
     SomeFiles,
-    count_matches,
+    count_by_row_group,
     deletes_of,
-    only,
+    share_of,
 )
 from lakehouse_offload.writing.table import TableWriter
 
@@ -57,46 +57,44 @@ class Survivors:
         with closing(writer.source.open(self.task.location)) as stored:
             parquet = open_parquet_file(stored)
             groups = parquet.row_groups
-            if 1 < len(groups) <= _MAX_ROW_GROUPS and files.can_copy(parquet.native, location):
-                tasks = [only(self.task, _positions(group), parquet.row_count) for group in groups]
-                losses = self._losses(groups, tasks)
-                if _is_worth_copying(groups, losses):
-                    parts = (
-                        conformed(watched(self._rows(task)), columns) if lost else group.index
-                        for group, task, lost in zip(groups, tasks, losses, strict=True)
-                        if lost < group.row_count
-                    )
-                    spliced = files.splice(stored, parquet.native, parts, location)
-                    return [NewFile(spliced, partition)]
-        return writer.write(watched(self._rows(self.task)), stem, partition, layout)
+            can_copy = 1 < len(groups) <= _MAX_ROW_GROUPS and files.can_copy(
+                parquet.native, location
+            )
+            if can_copy and _is_worth_copying(groups, losses := self._losses(groups)):
+                parts = (
+                    conformed(watched(self._rows((number, len(groups)))), columns)
+                    if lost
+                    else number
+                    for number, lost in enumerate(losses)
+                    if lost < groups[number].row_count
+                )
+                return [NewFile(files.splice(stored, parquet.native, parts, location), partition)]
+        return writer.write(watched(self._rows()), stem, partition, layout)
 
-    def _losses(self, groups: Sequence[RowGroup], tasks: Sequence[FileTask]) -> list[int]:
+    def _losses(self, groups: Sequence[RowGroup]) -> list[int]:
         """Return how many rows each row group loses, or nothing if that is not known."""
-        deletes = deletes_of(self.task)
+        deletes, source = deletes_of(self.task), self.writer.source
         if deletes.survivors != TRUE:
             return []
         dead = deletes.positions or BitMap64()
-        matches = count_matches(self.writer.source, tasks, self.predicate, self.residual)
+        matches = count_by_row_group(source, self.task, len(groups), self.predicate, self.residual)
         return [
-            matches.get(task, 0) + dead.intersection_cardinality(_positions(group))
-            for group, task in zip(groups, tasks, strict=True)
+            matches[group.index]
+            + dead.range_cardinality(group.first_row, group.first_row + group.row_count)
+            for group in groups
         ]
 
-    def _rows(self, task: FileTask) -> Batches:
-        file = SomeFiles(self.writer.source, [task])
+    def _rows(self, share: tuple[int, int] = (0, 1)) -> Batches:
+        file = SomeFiles(self.writer.source, [self.task])
         kept = Scan(file, file.columns, not_true(self.predicate), follow_file_layout=True)
-        yield from kept.batches()
+        yield from share_of(kept, share)
         if residual := self.residual:
-            for batch in Scan(file, file.columns, self.predicate).batches():
+            for batch in share_of(Scan(file, file.columns, self.predicate), share):
                 numbers = pa.arange(0, batch.num_rows)
                 tested = batch.select(residual.column_names).append_column(NUMBER, numbers)
                 matched = [part[NUMBER] for part in residual.apply(iter([tested]))]
                 is_matched = pc.is_in(numbers, pa.chunked_array(matched, pa.int64()))
                 yield batch.filter(pc.invert(is_matched))
-
-
-def _positions(group: RowGroup) -> BitMap64:
-    return BitMap64().flip(group.first_row, group.first_row + group.row_count)
 
 
 def _is_worth_copying(groups: Sequence[RowGroup], losses: Sequence[int]) -> bool:

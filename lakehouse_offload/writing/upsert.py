@@ -6,6 +6,7 @@ rows, whose other columns are then picked out and compared. Memory follows the g
 
 import array
 import bisect
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,14 +24,14 @@ from lakehouse_offload.writing.conform import conformed
 from lakehouse_offload.writing.edits import Edit, edit_positions
 from lakehouse_offload.writing.keys import Keys, differ
 from lakehouse_offload.writing.rereading import (
-    NUMBER,
     Batches,
     SomeFiles,
     candidate_files,
     count_matches,
     deletes_of,
     numbered_rows,
-    only,
+    rows_by_number,
+    without,
 )
 from lakehouse_offload.writing.table import TableWriter
 
@@ -102,18 +103,18 @@ def _hits(
     tasks = [file.task for file in candidate_files(source, bounds)]
     if keys.are_listed:  # Few files hold a few keys, and the OSDs can tell which.
         tasks = list(count_matches(source, tasks, bounds, settings=settings))
-    sizes = [0] * len(tasks)
+    sizes: Counter[int] = Counter()
 
     def counted() -> Batches:
         stored = [replace(task, load_deletes=None) for task in tasks]
         for batch in numbered_rows(source, stored, columns):
-            for entry in pc.value_counts(batch[NUMBER]).to_pylist():
-                sizes[entry["values"]] += entry["counts"]
+            sizes.update(rows_by_number(batch))
             yield batch
 
     rows, numbers = (column.combine_chunks() for column in keys.find(counted()).columns)
     hits, first_row, start = {}, 0, 0
-    for task, size in zip(tasks, sizes, strict=True):
+    for number, task in enumerate(tasks):
+        size = sizes[number]
         end = bisect.bisect_left(rows, first_row + size, start, key=lambda row: row.as_py())
         if end > start:
             hits[task] = _Hits(pc.subtract(rows[start:end], first_row), numbers[start:end], size)
@@ -124,7 +125,10 @@ def _hits(
 def _live_rows(
     source: Source, hits: Mapping[FileTask, _Hits], columns: Sequence[Column]
 ) -> list[pa.RecordBatch]:
-    tasks = [only(task, _bitmap(found.positions), found.file_rows) for task, found in hits.items()]
+    tasks = [
+        without(task, _bitmap(found.positions).flip(0, found.file_rows))
+        for task, found in hits.items()
+    ]
     scan = Scan(SomeFiles(source, tasks), columns, follow_file_layout=True)
     return list(conformed(scan.batches(), columns))
 

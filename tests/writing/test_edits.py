@@ -83,7 +83,7 @@ def test_untouched_row_groups_are_copied_with_their_indexes(filled, plain_table,
         assert reader.scan("id = 999").to_arrow()["s"].to_pylist() == ["s999"]
     (path,) = files_of(table)
     probe = "select count(*) from parquet_bloom_probe(?, 's', 's777') where bloom_filter_excludes"
-    assert duckdb.execute(probe, [str(path)]).fetchone() == (8,)
+    assert duckdb.execute(probe, [str(path)]).fetchall() == [(8,)]
 
 
 def test_row_groups_of_an_older_schema_are_encoded_again(filled, copied):

@@ -20,7 +20,7 @@ def test_fixed_length_bounds_are_whole_or_absent(filled, length):
     values = pa.array([b"a" * length, b"\xff" * length, None], pa.binary(length))
     path = written(filled, values)
     query = "select octet_length(stats_min_value::blob) from parquet_metadata(?)"
-    assert duckdb.execute(query, [path]).fetchone() == (length if length <= 256 else None,)
+    assert duckdb.execute(query, [path]).fetchall() == [(length if length <= 256 else None,)]
     assert pq.read_table(path, filters=pc.field("v") == values[1]).num_rows == 1
 
 
@@ -33,11 +33,11 @@ def test_fixed_length_bounds_are_whole_or_absent(filled, length):
     ],
     ids=["floats", "strings", "bytes"],
 )
-def test_row_groups_with_awkward_bounds_are_not_skipped(filled, values):
+def test_pyarrow_polars_and_duckdb_skip_no_row_group_with_awkward_bounds(filled, values):
     path = written(filled, values, **{"write.parquet.row-group-limit": "2"})
     for value in {value for value in values if value is not None and value == value}:
         expected = values.count(value)
         assert pq.read_table(path, filters=pc.field("v") == value).num_rows == expected
         assert len(pl.scan_parquet(path).filter(pl.col("v") == value).collect()) == expected
         query = "select count(*) from read_parquet(?) where v = ?"
-        assert duckdb.execute(query, [path, value]).fetchone() == (expected,)
+        assert duckdb.execute(query, [path, value]).fetchall() == [(expected,)]

@@ -13,6 +13,7 @@ use parquet::arrow::arrow_writer::{
     ArrowColumnChunk, ArrowColumnWriter, ArrowLeafColumn, ArrowRowGroupWriterFactory,
     compute_leaves,
 };
+use parquet::file::metadata::{ColumnChunkMetaData, RowGroupMetaData};
 
 use crate::properties::Options;
 
@@ -29,17 +30,23 @@ const VALUES_PER_THREAD: usize = 128 << 10;
 const MAX_THREADS: usize = 4;
 
 #[derive(Clone, Copy)]
-struct Choice {
+pub struct Choice {
     is_plain: bool,
     rows_tried: usize,
+}
+
+impl Choice {
+    /// The choice that a stored chunk shows.
+    pub fn of(chunk: &ColumnChunkMetaData, group: &RowGroupMetaData) -> Option<Self> {
+        let rows_tried = group.num_rows().try_into().ok()?;
+        Some(Self { is_plain: chunk.dictionary_page_offset().is_none(), rows_tried })
+    }
 }
 
 pub struct Encoder {
     schema: SchemaRef,
     coded: ArrowRowGroupWriterFactory,
     plain: ArrowRowGroupWriterFactory,
-    /// One for each leaf.
-    choices: Vec<Option<Choice>>,
 }
 
 impl Encoder {
@@ -49,29 +56,26 @@ impl Encoder {
             Ok(ArrowRowGroupWriterFactory::try_new(&file, schema.clone())?)
         };
         let (coded, plain) = (factory(true)?, factory(false)?);
-        Ok(Self { schema, coded, plain, choices: vec![None; options.schema.num_columns()] })
+        Ok(Self { schema, coded, plain })
     }
 
     pub fn takes(&self, batch: &RecordBatch) -> bool {
         *batch.schema_ref() == self.schema
     }
 
-    pub fn forget_choices(&mut self) {
-        self.choices.fill(None);
-    }
-
     /// A sample is too small to decide encodings.
     pub fn encode(
-        &mut self,
+        &self,
         batches: &[RecordBatch],
+        choices: &mut [Option<Choice>],
         is_sample: bool,
     ) -> Result<Vec<ArrowColumnChunk>> {
         let rows: usize = batches.iter().map(RecordBatch::num_rows).sum();
-        let leaves = leaves_of(batches, self.choices.len())?;
+        let leaves = leaves_of(batches, choices.len())?;
         let threads = (rows * leaves.len() / VALUES_PER_THREAD).clamp(1, max_threads());
         let coded = self.coded.create_column_writers(0)?;
         let encoders = coded.into_iter().zip(self.plain.create_column_writers(0)?);
-        let jobs = encoders.zip(leaves).zip(&mut self.choices);
+        let jobs = encoders.zip(leaves).zip(choices);
         in_parallel(jobs, threads, |(((coded, plain), pieces), choice)| {
             let known = choice.filter(|choice| rows <= MAX_GROWTH * choice.rows_tried);
             if known.is_some_and(|choice| choice.is_plain) {

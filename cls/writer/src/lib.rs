@@ -18,13 +18,15 @@ use parquet::arrow::arrow_writer::ArrowColumnChunk;
 use parquet::file::metadata::RowGroupMetaData;
 
 use crate::buffer::RowBuffer;
-use crate::encodings::{Encoder, stored_bytes};
+use crate::encodings::{Choice, Encoder, stored_bytes};
 use crate::file::FileWriter;
 pub use crate::properties::Options;
 
 /// The share of the room that a row group aims at, and the least that it settles for.
 const AIM: f64 = 0.985;
 const ENOUGH: f64 = 0.95;
+/// The last rows are tried together if they seem to need no more than this share of the room.
+const DOUBT: f64 = 1.02;
 const MAX_TRIES: usize = 4;
 /// A smaller share of an object than this is padded, not given a row group.
 const MIN_ROOM: f64 = 1.0 - ENOUGH;
@@ -38,6 +40,8 @@ pub struct AlignedWriter {
     options: Options,
     file: Option<FileWriter>,
     encoder: Option<Encoder>,
+    /// One for each leaf.
+    choices: Vec<Option<Choice>>,
     buffer: RowBuffer,
     /// Of the last rows encoded.
     bytes_per_row: f64,
@@ -51,10 +55,12 @@ struct Encoded {
 
 impl AlignedWriter {
     pub fn new(options: Options) -> Self {
+        let choices = vec![None; options.schema.num_columns()];
         Self {
             options,
             file: None,
             encoder: None,
+            choices,
             buffer: RowBuffer::default(),
             bytes_per_row: 0.0,
         }
@@ -92,7 +98,13 @@ impl AlignedWriter {
 
     /// Whether `copy_row_group` can take this file's row groups. Ask before the first is written.
     pub fn adopt(&mut self, footer: &Footer) -> bool {
-        self.options.adopt(footer)
+        let is_adopted = self.options.adopt(footer);
+        if is_adopted && let Some(group) = footer.metadata.row_groups().first() {
+            // Rows that take a row group's place are like its neighbours', and need no trials.
+            self.bytes_per_row = bytes_per_row(group);
+            self.choices = group.columns().iter().map(|chunk| Choice::of(chunk, group)).collect();
+        }
+        is_adopted
     }
 
     /// The file's next bytes: padding, then a row group of an adopted file. No row may be waiting.
@@ -102,8 +114,7 @@ impl AlignedWriter {
         index: usize,
         input: &mut dyn Input,
     ) -> Result<Vec<u8>> {
-        let group = footer.metadata.row_group(index);
-        self.bytes_per_row = group.compressed_size().max(1) as f64 / group.num_rows().max(1) as f64;
+        self.bytes_per_row = bytes_per_row(footer.metadata.row_group(index));
         self.file()?.copy(footer, index, input)
     }
 
@@ -116,10 +127,8 @@ impl AlignedWriter {
     pub fn finish_file(&mut self) -> Result<Vec<u8>> {
         let file = self.file.take().ok_or_else(|| Error::invalid("the file has no row group"))?;
         // Values drift in a large table. Between small files, a new trial would double the work.
-        if let Some(encoder) = &mut self.encoder
-            && file.position() > self.options.object_size
-        {
-            encoder.forget_choices();
+        if file.position() > self.options.object_size {
+            self.choices.fill(None);
         }
         if self.buffer.rows() == 0 {
             self.bytes_per_row = 0.0;
@@ -140,8 +149,11 @@ impl AlignedWriter {
         let mut best: Option<Encoded> = None;
         let mut too_many = usize::MAX;
         for tries in 1.. {
-            let aim = if no_more && self.would_fit(available, room) { 1.0 } else { AIM };
-            let mut rows = (aim * room as f64 / self.bytes_per_row) as usize;
+            let mut rows = (AIM * room as f64 / self.bytes_per_row) as usize;
+            let may_take_all = no_more && available < too_many;
+            if may_take_all && self.may_fit(available, room) {
+                rows = available;
+            }
             if rows > available && !no_more && too_many > available {
                 return Ok(None);
             }
@@ -160,7 +172,7 @@ impl AlignedWriter {
                 continue;
             }
             // The last few rows should not get an object of their own.
-            let rest_fits = no_more && available < too_many && self.would_fit(available, room);
+            let rest_fits = may_take_all && self.may_fit(available, room);
             let enough = encoded.bytes as f64 >= ENOUGH * room as f64 && !rest_fits;
             best = Some(encoded);
             if enough || (rows == available && no_more) || tries >= MAX_TRIES {
@@ -170,8 +182,8 @@ impl AlignedWriter {
         Ok(best)
     }
 
-    fn would_fit(&self, rows: usize, room: u64) -> bool {
-        rows as f64 * self.bytes_per_row <= room as f64
+    fn may_fit(&self, rows: usize, room: u64) -> bool {
+        rows as f64 * self.bytes_per_row <= DOUBT * room as f64
     }
 
     fn encode(&mut self, rows: usize, is_sample: bool) -> Result<Encoded> {
@@ -180,9 +192,13 @@ impl AlignedWriter {
             Some(encoder) if encoder.takes(&batches[0]) => encoder,
             other => other.insert(Encoder::new(&self.options, batches[0].schema())?),
         };
-        let chunks = encoder.encode(&batches, is_sample)?;
+        let chunks = encoder.encode(&batches, &mut self.choices, is_sample)?;
         let bytes = chunks.iter().map(stored_bytes).sum();
         self.bytes_per_row = (bytes as f64).max(1.0) / rows as f64;
         Ok(Encoded { chunks, rows, bytes })
     }
+}
+
+fn bytes_per_row(group: &RowGroupMetaData) -> f64 {
+    group.compressed_size().max(1) as f64 / group.num_rows().max(1) as f64
 }
