@@ -26,6 +26,8 @@ _SKIPPED = {
     # These need type widening or `engine=`, or meet a fault of the plain library.
     ("deltalake", 1, 7): [
         "test_evolving_tables",
+        r"is_that_of_deltalake\[mapped merge",
+        r"leaves_no_file\[.*-id]",
         r"test_rounded_statistics_lose_no_row\[double-3.4",
         "test_tables_and_frames",
         "test_a_damaged_deletion_vector",

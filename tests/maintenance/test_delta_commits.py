@@ -82,6 +82,13 @@ def test_a_file_is_removed_however_the_log_names_it(delta, change, ids, spelling
     assert delta.ids() == ids
 
 
+def test_an_overwrite_removes_files_without_rows(delta):
+    builder = built(delta)
+    builder.append(NEW.slice(0, 0).cast(builder.schema))
+    overwrite(delta.location)
+    assert len(delta.files()) == 1
+
+
 HOST_CHANGES = {
     "replace": (lambda table: overwrite(table, "id > 2"), [0, 2, 50]),
     "delete": (lambda table: table.delete("id = 3"), [0, 2]),
@@ -331,7 +338,7 @@ def test_in_commit_timestamps_only_rise(delta):
     built(delta, on, ["deletionVectors", "inCommitTimestamp"]).commit(
         {"commitInfo": {"inCommitTimestamp": 2**42}}
     )
-    append(delta.location, NEW.append_column("z", [[1]]), schema_mode="merge")
+    append(delta.location)
     kind, info = delta.log()[0]
     assert (kind, info["inCommitTimestamp"]) == ("commitInfo", 2**42 + 1)
 

@@ -59,7 +59,8 @@ CASES = {
         (FIRST, {"partition_by": "part"}),
         (SECOND, {**OVERWRITE, "schema_mode": "overwrite", "partition_by": "id"}),
     ],
-    "mapped": [(FIRST, MAPPED), (SECOND, APPEND), (WIDER, MERGE)],
+    "mapped": [(FIRST, MAPPED), (SECOND, APPEND)],
+    "mapped merge": [(FIRST, MAPPED), (WIDER, MERGE)],
     **{
         f"by {name}": [(of_every_type().select(["id", name]), {"partition_by": name})]
         for name in ["flag", "single", "wide", "day", "local", "instant", "text"]
@@ -228,7 +229,7 @@ def test_names_ignore_case_at_any_depth(delta):
     delta.create(rows(1, "id", "points", "x", "Part").slice(1), ["Part"])
     new = rows(2, "ID", "Points", "X", "part").slice(1)
     lo.write_deltalake(delta.location, new, partition_by="PART", **MERGE)
-    assert delta.open().to_pyarrow_table().sort_by("id").to_pylist() == [
+    assert delta.offloaded().to_pyarrow_table().sort_by("id").to_pylist() == [
         {"id": number, "points": [{"x": number}], "Part": "a"} for number in (1, 2)
     ]
 
@@ -286,6 +287,25 @@ def test_a_delete_keeps_null_finds_nan_and_needs_no_constraint_checked(delta):
     assert lo.offload(table).delete("x > 5")["num_deleted_rows"] == 1
     assert delta.ids() == [0, 2, 3]
     assert all(map(is_aligned, delta.files()))
+
+
+@pytest.mark.parametrize(
+    ("change", "ids"),
+    [
+        (lambda t: t.delete("x > 5"), [0, 2]),
+        (lambda t: t.update({"id": "7"}, predicate="x > 5"), [0, 2, 7]),
+        (
+            lambda t: lo.write_deltalake(
+                t, pa.table({"id": [7], "x": [6.0]}), predicate="x > 5", **OVERWRITE
+            ),
+            [0, 2, 7],
+        ),
+    ],
+)
+def test_a_change_that_deltalake_makes_finds_nan_too(delta, change, ids):
+    rows = pa.table({"id": [0, 1, 2], "x": [1.0, float("nan"), None]})
+    change(lo.offload(delta.create(rows, properties=FEED)))
+    assert delta.ids() == ids
 
 
 @pytest.mark.skipif(not hasattr(deltalake, "SessionConfig"), reason="needs deltalake 1.8")

@@ -15,10 +15,11 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 from arro3.core import RecordBatchReader
 from deltalake.exceptions import DeltaError
-from deltalake.table import FilePruningPredicateType, FilterType, TableOptimizer
+from deltalake.table import FilePruningPredicateType, FilterType
 from pyarrow import fs
 
-from lakehouse_offload.api.delta.arguments import deltalake_errors, meaningful_setting
+from lakehouse_offload.api.delta.arguments import meaningful_setting
+from lakehouse_offload.api.delta.changes import TableChanges
 from lakehouse_offload.api.delta.tuple_filters import tuples_as_sql
 from lakehouse_offload.engines.arrow.dataset import SourceDataset
 from lakehouse_offload.engines.arrow.views import SourceView
@@ -26,11 +27,6 @@ from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.filters.split import FilteredScan, RowFilter
 from lakehouse_offload.filters.sql import DATAFUSION, parse_filter
 from lakehouse_offload.formats.delta import host
-from lakehouse_offload.formats.delta.host_writes import (
-    require_restorable,
-    require_safe_for_deltalake,
-)
-from lakehouse_offload.formats.delta.operations import DeltaOperations
 from lakehouse_offload.formats.delta.pending import (
     committed_of,
     latest_committed,
@@ -38,7 +34,6 @@ from lakehouse_offload.formats.delta.pending import (
     recorded_definition,
 )
 from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
-from lakehouse_offload.formats.delta.write import WriteOptions, delete_rows
 from lakehouse_offload.model.columns import Column, find_column
 from lakehouse_offload.model.source import Source
 from lakehouse_offload.rowstore.definition import Committed
@@ -56,14 +51,13 @@ Filters: TypeAlias = str | FilterType | ds.Expression | None
 _VIEWS = {pa.string(): pa.string_view(), pa.binary(): pa.binary_view()}
 
 
-class DeltaTable(deltalake.DeltaTable):
+class DeltaTable(TableChanges):
     """A `deltalake.DeltaTable` that also takes `offload.*` properties.
 
     `scan`, `to_pyarrow_table`, `to_pandas`, `to_pyarrow_dataset` and `delete` are ours, and keep
     their arguments and result types. All else is deltalake's own.
     """
 
-    settings: Settings
     names_version: bool
     """Whether the user asked for a version or a time, rather than for the current table."""
     _may_be_behind = False
@@ -127,58 +121,6 @@ class DeltaTable(deltalake.DeltaTable):
             if isinstance(source, PendingSource):
                 return Scan(source, ()).count()
         return super().count()
-
-    def update(self, *args: Any, **kwargs: Any) -> Any:
-        DeltaOperations(self).flush_first()
-        predicate = args[2] if len(args) > 2 else kwargs.get("predicate")
-        known = None if meaningful_setting(kwargs.get("session_config")) else predicate
-        require_safe_for_deltalake(self, self.settings, known, copies_rows=True)
-        return super().update(*args, **kwargs)
-
-    def delete(
-        self,
-        predicate: str | None = None,
-        writer_properties: deltalake.WriterProperties | None = None,
-        *args: Any,
-        commit_properties: deltalake.CommitProperties | None = None,
-        post_commithook_properties: deltalake.PostCommitHookProperties | None = None,
-        session_config: Any = None,
-    ) -> dict[str, Any]:
-        """Delete the rows that `scan` returns for the predicate, and return deltalake's metrics."""
-        commit, hooks = host.commit_arguments(args, commit_properties, post_commithook_properties)
-        options = WriteOptions(
-            predicate=predicate,
-            writer_properties=writer_properties,
-            commit_properties=commit,
-            post_commithook_properties=hooks,
-            session_config=session_config,
-        )
-        with deltalake_errors():
-            DeltaOperations(self).flush_first()
-            is_ours = not meaningful_setting(session_config)
-            metrics = delete_rows(self, options, self.settings) if is_ours else None
-            if metrics is None:
-                known = predicate if is_ours else None
-                require_safe_for_deltalake(self, self.settings, known, predicate is not None)
-                metrics = super().delete(
-                    **{k: v for k, v in options.given().items() if k != "mode"}
-                )
-            self.update_incremental()
-        return metrics
-
-    def merge(self, *args: Any, **kwargs: Any) -> Any:
-        DeltaOperations(self).flush_first()
-        require_safe_for_deltalake(self, self.settings, None, copies_rows=True)
-        return super().merge(*args, **kwargs)
-
-    @property
-    def optimize(self) -> TableOptimizer:
-        return _CheckedOptimizer(self)
-
-    def restore(self, target: int | datetime | str, *args: Any, **kwargs: Any) -> Any:
-        require_restorable(self, self.settings, target)
-        with DeltaOperations(self).restoring():
-            return super().restore(target, *args, **kwargs)
 
     def scan(
         self,
@@ -300,18 +242,6 @@ class DeltaTable(deltalake.DeltaTable):
         paths = _converted(partial(host.files_ruled_out, self), predicate)
         tasks = self.snapshot_source().tasks()
         return frozenset(task.location for task in tasks if unquote(task.log_path) in paths)
-
-
-class _CheckedOptimizer(TableOptimizer):
-    table: DeltaTable
-
-    def compact(self, *args: Any, **kwargs: Any) -> Any:
-        require_safe_for_deltalake(self.table, self.table.settings, None, copies_rows=True)
-        return super().compact(*args, **kwargs)
-
-    def z_order(self, *args: Any, **kwargs: Any) -> Any:
-        require_safe_for_deltalake(self.table, self.table.settings, None, copies_rows=True)
-        return super().z_order(*args, **kwargs)
 
 
 def offload_table(

@@ -16,7 +16,7 @@ from lakehouse_offload.api.delta.table import DeltaTable, offload_table
 from lakehouse_offload.errors import InvalidInputError, OffloadError, OffloadWarning
 from lakehouse_offload.extras import release_of
 from lakehouse_offload.formats.delta.draft import respelt
-from lakehouse_offload.formats.delta.host_writes import require_safe_for_deltalake
+from lakehouse_offload.formats.delta.host_writes import require_safe_for_deltalake, unprunable
 from lakehouse_offload.formats.delta.operations import DeltaOperations
 from lakehouse_offload.formats.delta.write import MODE_NAMES, WriteOptions, create_table, write_rows
 from lakehouse_offload.maintenance.restripe import Restripe
@@ -134,6 +134,7 @@ def _write_with_deltalake(
             predicate = None if meaningful_setting(options.session_config) else options.predicate
             copies_rows = options.predicate is not None
             require_safe_for_deltalake(target, target.settings, predicate, copies_rows)
+            options = replace(options, predicate=unprunable(target, options.predicate))
     if options.mode == "overwrite" and release_of("deltalake") < (1, 7):
         # It would retry after a restripe or an OPTIMIZE, and leave the rewritten rows in place.
         no_retries = copy.copy(options.commit_properties) or deltalake.CommitProperties()

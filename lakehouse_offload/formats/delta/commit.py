@@ -69,7 +69,7 @@ class CommitOptions:
             if (
                 not isinstance(key, str)
                 or type(value) is not _TYPED_KEYS.get(key, type(value))
-                or (key == "readVersion" and value < 0)
+                or (key == "readVersion" and str(value).startswith("-"))
                 or (key == "isolationLevel" and value not in _ISOLATION_LEVELS)
                 or key == "inCommitTimestamp"
             ):
@@ -111,7 +111,7 @@ class Committer:
             lines = [
                 log_line("commitInfo", info),
                 *self._metadata_lines(current),
-                *(_counter_line(*counter, info["timestamp"]) for counter in counters),
+                *(_counter_line(name, value, info["timestamp"]) for name, value in counters),
                 *file_actions,
             ]
             if self._created(version, lines, commit_id):

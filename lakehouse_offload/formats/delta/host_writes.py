@@ -1,5 +1,6 @@
 """Keeps the writes that stay deltalake's away from the files that it would damage."""
 
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,8 +15,8 @@ from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.filters.sql import DATAFUSION, parse_filter
 from lakehouse_offload.formats.delta.source import DeltaFileTask, DeltaSource, reading_log
 from lakehouse_offload.formats.delta.writer import reloaded
-from lakehouse_offload.model.columns import Column, child_fields
-from lakehouse_offload.model.predicate import FALSE, TRUE
+from lakehouse_offload.model.columns import Column, child_fields, columns_by_name
+from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate
 from lakehouse_offload.model.statistics import simplify
 from lakehouse_offload.scan.plan.footer import open_parquet_file
 from lakehouse_offload.scan.plan.planning import file_bounds
@@ -33,12 +34,23 @@ def require_safe_for_deltalake(
 ) -> None:
     """Refuse to let deltalake remove the files that may match, if it would double or alter rows."""
     source = DeltaSource(table, settings)
-    matching = TRUE
+    matching: Predicate = TRUE
     if isinstance(predicate, str):
         with suppress(InvalidInputError):  # deltalake says what is wrong with it.
             matching = parse_filter(source, predicate, DATAFUSION).predicate
     tasks = [task for task in source.tasks() if simplify(matching, file_bounds(task)) != FALSE]
     _require_safe(source, tasks, copies_rows)
+
+
+def unprunable(table: deltalake.DeltaTable, predicate: str | None) -> str | None:
+    """Hide a test of floats from deltalake's skipping of files, whose bounds leave out NaN."""
+    leaves = leaves_of(columns_by_name(pa.schema(table.schema().to_arrow())))
+    floats = {leaf.name.lower() for *_, leaf in leaves if pa.types.is_floating(leaf.type)}
+    if isinstance(predicate, str) and any(
+        re.search(rf"(?<!\w){re.escape(name)}(?!\w)", predicate.lower()) for name in floats
+    ):
+        return f"CASE WHEN ({predicate.rstrip('; ')}\n) THEN 1 ELSE 0 END = 1"
+    return predicate
 
 
 def require_restorable(

@@ -234,7 +234,7 @@ def _edit(
     options: WriteOptions,
     settings: Settings,
 ) -> Edit:
-    return edit_rows(
+    edit = edit_rows(
         writer,
         _new_stem,
         removed.predicate,
@@ -243,6 +243,8 @@ def _edit(
         settings=settings,
         layout=_layout(writer, options),
     )
+    # A search passes over files without rows, which a new partitioning could not keep.
+    return replace(edit, removed=writer.source.tasks()) if removed == RowFilter() else edit
 
 
 @contextmanager
