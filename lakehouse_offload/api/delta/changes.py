@@ -1,5 +1,6 @@
 """The methods of `DeltaTable` that change the table."""
 
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -61,8 +62,9 @@ class TableChanges(deltalake.DeltaTable):
             if metrics is None:
                 known = predicate if is_ours else None
                 require_safe_for_deltalake(self, self.settings, known, predicate is not None)
-                given = options.given() | {"predicate": unprunable(self, predicate)}
-                metrics = super().delete(**{k: v for k, v in given.items() if k != "mode"})
+                given = replace(options, predicate=unprunable(self, predicate)).given()
+                del given["mode"]
+                metrics = super().delete(**given)
             self.update_incremental()
         return metrics
 

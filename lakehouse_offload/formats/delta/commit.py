@@ -107,7 +107,8 @@ class Committer:
             current = None if head is None else TableMetadata.of(head)
             if head is not None:
                 check_conflicts(self.base, head, self.metadata, change, names, searched)
-            info = self._commit_info(change, options, version, current) | {"txnId": commit_id}
+            info = self._commit_info(change, options, version, current)
+            info["txnId"] = commit_id
             lines = [
                 log_line("commitInfo", info),
                 *self._metadata_lines(current),
