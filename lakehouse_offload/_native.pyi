@@ -117,6 +117,14 @@ def bloom_filter(keys: Any) -> bytes:
 def takes_pattern(pattern: bytes) -> bool:
     """Whether a regular expression is well-formed, and small enough for the kernel."""
 
+class KeyTable:
+    """Deleted keys, each with the highest sequence number that it was given."""
+
+    def __init__(self, rows: Any) -> None:
+        """Take a `pyarrow.RecordBatch` of the key's columns, then the sequence numbers."""
+    def survivors(self, rows: Any, keys: Any, sequence: int) -> Exported:
+        """The rows whose key, in the batch `keys`, has no number above `sequence`."""
+
 class Positions:
     """A file's deleted rows."""
 

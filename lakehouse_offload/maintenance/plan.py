@@ -157,8 +157,7 @@ def _is_aligned(stored: StoredFile, file: ParquetFile, settings: Settings) -> bo
 
 
 def _has_deletes(task: FileTask) -> bool:
-    deletes = task.load_deletes() if task.load_deletes else None
-    return deletes is not None and (bool(deletes.positions) or deletes.survivors != TRUE)
+    return bool(task.load_deletes and task.load_deletes())
 
 
 def _to_sort(inputs: list[Input]) -> list[list[Input]]:

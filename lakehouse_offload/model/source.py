@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import pyarrow as pa
@@ -10,9 +10,12 @@ from pyroaring import BitMap64
 
 from lakehouse_offload.errors import UnreadableError
 from lakehouse_offload.model.columns import Column, Path
-from lakehouse_offload.model.predicate import TRUE, Predicate
+from lakehouse_offload.model.keys import DeletedKeys
+from lakehouse_offload.model.predicate import TRUE, Predicate, all_of
 from lakehouse_offload.model.statistics import BoundsLookup, no_bounds
 from lakehouse_offload.settings import Settings
+
+_FEW_KEYS = 32
 
 
 class StoredFile(ABC):
@@ -54,9 +57,24 @@ class Deletes:
 
     positions: BitMap64 | None = None
     survivors: Predicate = TRUE
-    """What a row must satisfy to be live: equality deletes, negated."""
+    """What a row must satisfy to be live."""
     columns: tuple[Column, ...] = ()
-    """Columns that `survivors` tests and the schema being read lacks, under unused names."""
+    """Columns that these deletes test and the schema being read lacks, under unused names."""
+    keys: tuple[DeletedKeys, ...] = ()
+    """Keys that are too many to list in `survivors`. They stay in the process that loaded them."""
+
+    def __bool__(self) -> bool:
+        return bool(self.positions or self.keys) or self.survivors != TRUE
+
+    def listing(self, most_keys: float = _FEW_KEYS) -> "Deletes":
+        """Move into `survivors` each set of keys of which the file may hold at most that many."""
+        tests, many = [self.survivors], []
+        for deleted in self.keys:
+            if deleted.likely_count <= most_keys:
+                tests.append(deleted.as_predicate())
+            else:
+                many.append(deleted)
+        return replace(self, survivors=all_of(tests), keys=tuple(many))
 
 
 @dataclass(frozen=True, eq=False)

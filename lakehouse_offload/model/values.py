@@ -5,10 +5,12 @@ unscaled integers. Floats are Python floats. Strings are UTF-8 bytes, and UUIDs 
 """
 
 import math
+from array import array as machine_array
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 import pyarrow as pa
+from pyroaring import BitMap64
 
 from lakehouse_offload.model.columns import Path
 from lakehouse_offload.model.predicate import Compare, In, Operator, Predicate, Value
@@ -66,6 +68,14 @@ def to_array(values: Sequence[Value | None], kind: pa.DataType) -> pa.Array:
     if pa.types.is_boolean(kind):
         return pa.array(values, pa.int8()).cast(kind)
     return pa.array(values, kind)
+
+
+def bitmap_of(positions: pa.Array) -> BitMap64:
+    positions = positions.cast(pa.uint64())
+    words = machine_array("Q")
+    if len(positions):
+        words.frombytes(positions.buffers()[1].slice(8 * positions.offset, 8 * len(positions)))
+    return BitMap64(words)
 
 
 def compare(path: Path, kind: pa.DataType, operator: Operator, literal: Literal) -> Predicate:

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from lakehouse_offload import _native
 from lakehouse_offload.errors import UnreadableError
 from lakehouse_offload.model.columns import Column, Path, find_column
-from lakehouse_offload.model.predicate import TRUE, In, KeyIn, Predicate, all_of, paths_of
-from lakehouse_offload.model.values import storage_type, to_values
+from lakehouse_offload.model.keys import DeletedKeys, KeySet
+from lakehouse_offload.model.predicate import TRUE, Predicate, not_true, paths_of
+from lakehouse_offload.model.statistics import UNKNOWN
+from lakehouse_offload.model.values import storage_type
 from lakehouse_offload.rowstore.fields import row_layout
 from lakehouse_offload.rowstore.objects import RowObjects
 from lakehouse_offload.scan.plan.filters import kernel_filter
@@ -49,18 +50,16 @@ class Selection:
         tables = [pa.ipc.open_stream(rows, options=_ONE_THREAD).read_all() for rows in streams]
         return pa.concat_tables(tables) if tables else None
 
-    def has_pending_key(self, key: Sequence[Column]) -> Predicate:
-        """Return the test of a committed row that a pending record replaces."""
+    def keys(self, key: Sequence[Column]) -> KeySet:
+        """Return the keys of the committed rows that pending records replace."""
         with decoding_rows():
             encoded = b"".join(part.keys for part in self._parts)
-            keys = pa.table(pa.record_batch(row_layout(key).decode_keys(encoded)))
-        # Statistics understand only the test of one column. It also spares most rows the other.
-        first = pc.unique(plain_values(keys.column(0).chunk(0))).sort()
-        on_first = In((key[0].name,), tuple(to_values(first)))  # type: ignore[arg-type]
-        if len(key) == 1:
-            return on_first
-        keys = keys.cast(pa.schema((column.name, column.type) for column in key))
-        return all_of([on_first, KeyIn(tuple((column.name,) for column in key), keys)])
+            keys = pa.record_batch(row_layout(key).decode_keys(encoded))
+        return KeySet([values.cast(c.type) for values, c in zip(keys.columns, key, strict=True)])
+
+    def has_pending_key(self, key: Sequence[Column]) -> Predicate:
+        paths = tuple((column.name,) for column in key)
+        return not_true(DeletedKeys(self.keys(key), paths, (UNKNOWN,) * len(key)).as_predicate())
 
 
 def all_records(objects: RowObjects, columns: bytes, key: bytes) -> tuple[pa.Table, pa.Table]:

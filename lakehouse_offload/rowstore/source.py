@@ -8,14 +8,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lakehouse_offload.errors import ConflictError, UnreadableError
-from lakehouse_offload.model.columns import Column
-from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, not_true, paths_of
+from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.keys import DeletedKeys, KeySet
+from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, paths_of
 from lakehouse_offload.model.source import Deletes, FileTask, PrunedFiles, Source
 from lakehouse_offload.rowstore.definition import Committed
 from lakehouse_offload.rowstore.fields import KeyChangedError, key_columns, label_of
 from lakehouse_offload.rowstore.lineage import objects_of, verified
 from lakehouse_offload.rowstore.objects import MissingObjectsError
 from lakehouse_offload.rowstore.selection import Selection
+from lakehouse_offload.scan.plan.planning import file_bounds
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.address import StoreAddress, address_of
 from lakehouse_offload.storage.files import MemoryFile, StoredFile
@@ -88,19 +90,21 @@ class PendingSource(_Over):
             raise KeyChangedError(f"cannot apply the pending rows: {error}") from None
         rows = selection.rows()
         held = None if rows is None else _held_task(f"pending rows of {self.name}", rows)
-        survivors = all_of([self.within, not_true(selection.has_pending_key(key))])
-        return PinnedSource(committed, survivors, held)
+        paths = tuple((column.name,) for column in key)
+        return PinnedSource(committed, self.within, held, selection.keys(key), paths)
 
 
 @dataclass(frozen=True)
 class PinnedSource(_Over):
     survivors: Predicate
     held: FileTask | None
+    pending_keys: KeySet | None = None
+    key_paths: tuple[Path, ...] = ()
 
     def plan(self, predicate: Predicate) -> Iterator[FileTask | PrunedFiles]:
         for task in self.committed.source.plan(predicate):
             if isinstance(task, FileTask):
-                task = replace(task, load_deletes=partial(_masked, task, self.survivors))
+                task = replace(task, load_deletes=partial(self._deletes_of, task))
             yield task
         if self.held:
             yield self.held
@@ -109,6 +113,14 @@ class PinnedSource(_Over):
         if self.held and self.held.held and location == self.held.location:
             return self.held.held
         return super().open(location)
+
+    def _deletes_of(self, task: FileTask) -> Deletes:
+        deletes = task.load_deletes() if task.load_deletes else Deletes()
+        keys = deletes.keys
+        if self.pending_keys:
+            bounds = tuple(map(file_bounds(task), self.key_paths))
+            keys += (DeletedKeys(self.pending_keys, self.key_paths, bounds),)
+        return replace(deletes, survivors=all_of([deletes.survivors, self.survivors]), keys=keys)
 
 
 def select_current(
@@ -164,11 +176,6 @@ def _is_within(column: Column, later: Column) -> bool:
         child.name in children and _is_within(child, children[child.name])
         for child in column.children
     ) and (bool(column.children) or column.type == later.type)
-
-
-def _masked(task: FileTask, survivors: Predicate) -> Deletes:
-    deletes = task.load_deletes() if task.load_deletes else Deletes()
-    return replace(deletes, survivors=all_of([deletes.survivors, survivors]))
 
 
 def _held_task(location: str, rows: pa.Table) -> FileTask:

@@ -1,5 +1,6 @@
 """Position deletes, deletion vectors and equality deletes."""
 
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from pyiceberg import types as t
 from pyiceberg.schema import Schema
 
 import lakehouse_offload as lo
+from lakehouse_offload.formats.iceberg.read.manifests import live_entries
 from lakehouse_offload.model.predicate import TRUE, In, KeyIn
 from tests.iceberg.answers import schema_of
 from tests.iceberg.builder import TableBuilder
@@ -119,8 +121,7 @@ def test_only_keys_that_a_file_may_hold_reach_the_kernel(built):
     (task,) = lo.offload(built.table()).source().plan(TRUE)
     single, several = task.load_deletes().survivors.terms
     assert In(("id",), (11,), negated=True) in single.terms
-    assert isinstance(several, KeyIn)
-    assert several.keys.num_rows == 1
+    assert [term.keys.num_rows for term in several.terms if isinstance(term, KeyIn)] == [1]
 
 
 def test_each_delete_file_is_read_once(built, monkeypatch):
@@ -141,11 +142,54 @@ def test_a_damaged_delete_file_is_an_error(tmp_path, version, damage):
     built.append(rows(0, 1))
     built.delete_positions(lambda row: row["id"] == 0)
     table = lo.offload(built.table())
-    (task,) = table.source().plan(TRUE)
-    file = Path(task.delete_entries[0].data_file.file_path)
+    (newest,) = [one for one in table.current_snapshot().manifests(table.io) if one.content]
+    file = Path(live_entries(table.io, newest)[0].data_file.file_path)
     content = file.read_bytes()
     file.unlink()
     if damage != "missing":
         file.write_bytes(content[:-6] + (bytes(6) if damage == "zeroed" else b""))
     with pytest.raises(lo.OffloadError, match=file.name):
         table.scan().to_arrow()
+
+
+@pytest.mark.parametrize("names", [["id"], ["name", "id"], ["s.key"]])
+def test_many_keys_in_many_files(offload, tmp_path, names):
+    """There are too many keys for a filter, and each delete file spares the data files after it."""
+    inner = t.StructType(t.NestedField(9, "key", t.LongType()), t.NestedField(8, "x", t.LongType()))
+    schema = schema_of(id=t.IntegerType(), name=t.StringType(), part=t.IntegerType(), s=inner)
+    built, live = TableBuilder(tmp_path, schema, row_group_rows=20), []
+
+    def nested(numbers):
+        return [row | {"s": {"key": row["id"], "x": 1}} for row in rows(*numbers)]
+
+    for step in range(12):
+        built.append(nested(added := range(step, 900, 23)))
+        built.delete_keys(names, nested(deleted := range(7 * step, 900, 5 + step)))
+        live = [n for n in [*live, *added] if n not in deleted]
+    table = offload(built.table())
+    assert any(task.load_deletes().keys for task in table.source().plan(TRUE))
+    assert ids(table) == sorted(live)
+    assert ids(table, "part = 1") == sorted(n for n in live if n % 2)
+    assert table.scan(selected_fields=("s.x",)).to_arrow().to_pylist() == [{"s": {"x": 1}}] * len(
+        live
+    )
+    assert set(table.scan(limit=30).to_arrow()["id"].to_pylist()) <= set(live)
+    assert len(table.scan(selected_fields=("part",), limit=30).to_arrow()) == 30
+    assert lo.sql("select sum(id)::bigint as s from t", t=table)["s"].to_pylist() == [sum(live)]
+
+
+def test_delete_files_leave_memory_when_their_partition_is_done(built, monkeypatch):
+    built.partition_by(("id", "truncate[100]"))
+    for start in (0, 50):
+        built.append(rows(*(n for n in range(3000) if start <= n % 100 < start + 50)))
+    built.delete_keys(["id"], rows(*range(3000)), everywhere=False)
+    monkeypatch.setattr("lakehouse_offload.formats.iceberg.read.deletes._CACHED_ROWS", 200)
+    opened, new_input = Counter(), built.io.new_input
+    monkeypatch.setattr(built.io, "new_input", lambda it: opened.update([it]) or new_input(it))
+    tasks, held = [], weakref.WeakSet()
+    for task in lo.offload(built.table()).source().plan(TRUE):
+        tasks.append(task)
+        held.update(deleted.keys for deleted in task.load_deletes().keys)
+        assert len(held) <= 2
+    assert len(held) >= 1
+    assert [n for location, n in opened.items() if location.endswith(".parquet")] == [1] * 30

@@ -68,7 +68,7 @@ def test_round_trip(spark, spark_warehouse, tmp_path, version, partitioning):
     catalog = lo.load_catalog("interop", uri=f"sqlite:///{tmp_path}/catalog.db")
     catalog.create_namespace("db")
     table = catalog.register_table("db.t", str(metadata / f"v{latest}.metadata.json"))
-    assert any(task.delete_entries for task in table.source().plan(TRUE))
+    assert any(task.load_deletes for task in table.source().plan(TRUE))
     assert_agreement(spark, name, table)
 
     if version == 3:
@@ -78,7 +78,7 @@ def test_round_trip(spark, spark_warehouse, tmp_path, version, partitioning):
     counts = [spark.table(name).where(text).count() for text in SPARK_FILTERS]
     lo.restripe(table)
     table.refresh()
-    assert not any(task.delete_entries for task in table.source().plan(TRUE))
+    assert not any(task.load_deletes for task in table.source().plan(TRUE))
     # Spark's catalog is a folder, in which the next number is the next version.
     shutil.copy(table.metadata_location, metadata / f"v{latest + 1}.metadata.json")
     operations = spark.sql(f"select operation from {name}.snapshots order by committed_at")

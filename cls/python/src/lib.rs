@@ -6,6 +6,7 @@ mod bounds;
 mod expression;
 mod footer;
 mod input;
+mod keys;
 mod plan;
 mod reduce;
 mod request;
@@ -55,6 +56,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(expression::bloom_filter, module)?)?;
     module.add_function(wrap_pyfunction!(expression::takes_pattern, module)?)?;
     module.add_class::<expression::Expression>()?;
+    module.add_class::<keys::KeyTable>()?;
     module.add_class::<request::Projection>()?;
     module.add_class::<request::Positions>()?;
     module.add_class::<scan::RowGroupScan>()?;

@@ -10,6 +10,7 @@ from lakehouse_offload._native import RowGroupScan
 from lakehouse_offload.errors import NotOffloadableError
 from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.source import Deletes, StoredFile
+from lakehouse_offload.scan.plan.deleted_keys import KeyFilter
 from lakehouse_offload.scan.plan.file_scan import FileScan
 from lakehouse_offload.scan.plan.footer import ParquetFile, RowGroup, decoding, open_parquet_file
 from lakehouse_offload.scan.plan.indexes import Read, narrowed
@@ -24,6 +25,8 @@ class OpenFile:
         self, scan: FileScan, stored: StoredFile, bindings: Bindings, settings: Settings
     ) -> None:
         self.stored = stored
+        self.key_filter = KeyFilter(scan) if scan.deletes.keys else None
+        scan = self.key_filter.scan if self.key_filter else scan
         if settings.mode == "never" or scan.content is not None:
             never = NotOffloadableError("offload.mode is never")
             self.route = Route(open_parquet_file(stored), never)

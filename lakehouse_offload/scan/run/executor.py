@@ -4,6 +4,7 @@ A run is a pipeline: a file's footer, its row groups, a decision for each, and t
 client. Files are opened, and row groups scanned, in parallel. Rows come back in order.
 """
 
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -16,7 +17,8 @@ from lakehouse_offload._native import RowGroupScan
 from lakehouse_offload.model.columns import Column, schema_of
 from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, paths_of
 from lakehouse_offload.model.source import Deletes, Source, StoredFile, pinned
-from lakehouse_offload.model.statistics import simplify
+from lakehouse_offload.model.statistics import estimate_selectivity, simplify
+from lakehouse_offload.scan.plan.deleted_keys import keys_as_positions, most_keys_to_send
 from lakehouse_offload.scan.plan.file_scan import FileScan, check_limits
 from lakehouse_offload.scan.plan.open_file import OpenFile
 from lakehouse_offload.scan.plan.planning import Bindings, LiveFile, file_bounds, live_files
@@ -102,14 +104,14 @@ class Scan:
                     yield file
 
         run = scan._run(recorder, streaming=False)
-        for batch in run.batches(undecided_files(), scan.file_scan):
+        for batch in run.batches(undecided_files(), scan._own_file_scan):
             total += batch.num_rows
         return int(min(total, most))
 
     def explain(self) -> Profile:
         """Return what a run would prune and decide at first, reading footers but no rows."""
         recorder = Recorder([plan := Profile()])
-        self._run(recorder, streaming=False).predict(self._files(recorder), self.file_scan)
+        self._run(recorder, streaming=False).predict(self._files(recorder), self._own_file_scan)
         return plan
 
     def file_scans(self) -> Iterator[FileScan]:
@@ -118,11 +120,28 @@ class Scan:
 
     def file_scan(self, file: LiveFile) -> FileScan:
         """Return the scan of one of the source's files. This reads its delete files."""
+        return self._file_scan(file, most_keys=math.inf)
+
+    def _own_file_scan(self, file: LiveFile) -> FileScan:
+        """The same for a run in this process, which need not put every deleted key in a filter."""
+        task, source = file.task, self.source
+        if not task.load_deletes:
+            return self.file_scan(file)
+        share = 1.0 if self.reduction else estimate_selectivity(file.predicate, file_bounds(task))
+        scan = self._file_scan(file, most_keys_to_send(task, share))
+        if not (scan.deletes.keys and self.reduction):
+            return scan
+        return keys_as_positions(
+            scan, lambda keys: run_file_scans([keys], source.name, source.settings, source.open)
+        )
+
+    def _file_scan(self, file: LiveFile, most_keys: float) -> FileScan:
         task = file.task
-        deletes = task.load_deletes() if task.load_deletes else Deletes()
+        deletes = task.load_deletes().listing(most_keys) if task.load_deletes else Deletes()
         if deletes.survivors != TRUE:
             deletes = replace(deletes, survivors=simplify(deletes.survivors, file_bounds(task)))
         tested = [*paths_of(file.predicate), *paths_of(deletes.survivors)]
+        tested += [path for deleted in deletes.keys for path in deleted.paths]
         tested += self.reduction.paths if self.reduction else ()
         names = dict.fromkeys(path[0] for path in tested)
         return FileScan(
@@ -152,7 +171,7 @@ class Scan:
         )
 
     def _batches(self, recorder: Recorder, streaming: bool) -> Batches:
-        return self._run(recorder, streaming).batches(self._files(recorder), self.file_scan)
+        return self._run(recorder, streaming).batches(self._files(recorder), self._own_file_scan)
 
     def _files(self, recorder: Recorder) -> Iterator[LiveFile]:
         source = pinned(self.source, self.predicate, [column.name for column in self.output])
@@ -283,6 +302,8 @@ class Run:
         def start(item: tuple[OpenFile, RowGroupScan]) -> tuple[OpenFile, Iterable[pa.RecordBatch]]:
             """Scan a row group, or as much of it as a streaming scan may hold."""
             batches = runner.batches(*item)
+            if key_filter := item[0].key_filter:
+                batches = key_filter.apply(batches)
             if not streaming:
                 return item[0], list(batches)
             ready, size = [], 0

@@ -1,7 +1,6 @@
 """Reads position delete files, deletion vectors and equality delete files."""
 
 import zlib
-from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,9 +13,9 @@ from pyroaring import BitMap64
 
 from lakehouse_offload.errors import UnreadableError, UnsupportedError
 from lakehouse_offload.formats.iceberg.read.files import open_location, read_location
-from lakehouse_offload.formats.iceberg.read.manifests import content_range
+from lakehouse_offload.formats.iceberg.read.manifests import content_range, referenced_data_file
 from lakehouse_offload.model.columns import FIELD_ID_KEY, Column
-from lakehouse_offload.model.values import storage_type
+from lakehouse_offload.model.values import bitmap_of, storage_type
 
 _VECTOR_MAGIC = b"\xd1\xd3\x39\x64"
 
@@ -32,10 +31,10 @@ def require_plain_parquet(file: DataFile) -> None:
         raise UnsupportedError(f"{file.file_path} is encrypted, which is not supported")
 
 
-def read_deletion_vector(io: FileIO, file: DataFile) -> BitMap64:
+def _read_deletion_vector(io: FileIO, file: DataFile) -> BitMap64:
     offset, length = content_range(file)
-    if offset is None or length is None:
-        raise UnreadableError(f"the manifest does not say where in {file.file_path} a vector lies")
+    if offset is None or length is None or not referenced_data_file(file):
+        raise UnreadableError(f"the manifest does not describe a vector in {file.file_path} fully")
     blob = open_location(io, file.file_path).read(offset, length)
     with _decoding(file):
         checked, checksum = blob[4:-4], int.from_bytes(blob[-4:], "big")
@@ -46,6 +45,8 @@ def read_deletion_vector(io: FileIO, file: DataFile) -> BitMap64:
 
 def read_positions(io: FileIO, file: DataFile) -> dict[str, BitMap64]:
     """Return the deleted positions by the location of their data file."""
+    if file.file_format == FileFormat.PUFFIN:
+        return {str(referenced_data_file(file)): _read_deletion_vector(io, file)}
     content = _parquet_content(io, file)
     with _decoding(file):
         parquet = pq.ParquetFile(content, read_dictionary=["file_path"])
@@ -54,7 +55,7 @@ def read_positions(io: FileIO, file: DataFile) -> dict[str, BitMap64]:
             raise ValueError("it holds nulls")
         groups = rows.group_by("file_path", use_threads=False).aggregate([("pos", "list")])
         return {
-            location.as_py(): _bitmap(positions.values)
+            location.as_py(): bitmap_of(positions.values)
             for location, positions in zip(groups["file_path"], groups["pos_list"], strict=True)
         }
 
@@ -76,13 +77,6 @@ def read_keys(io: FileIO, file: DataFile, keys: Sequence[Sequence[Column]]) -> p
 def _parquet_content(io: FileIO, file: DataFile) -> pa.BufferReader:
     require_plain_parquet(file)
     return pa.BufferReader(read_location(io, file.file_path))
-
-
-def _bitmap(positions: pa.Array) -> BitMap64:
-    positions = positions.cast(pa.uint64())
-    words = array("Q")
-    words.frombytes(positions.buffers()[1].slice(8 * positions.offset, 8 * len(positions)))
-    return BitMap64(words)
 
 
 def _values(rows: pa.Table, chain: Sequence[Column]) -> pa.ChunkedArray:

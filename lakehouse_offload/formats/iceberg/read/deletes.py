@@ -1,41 +1,33 @@
-"""Turns the delete entries of a data file into positions and a predicate for the kernel."""
+"""Turns the delete files that apply to a data file into deleted positions and keys."""
 
 import threading
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
-import pyarrow.compute as pc
+from cachetools import LRUCache
 from pyiceberg.io import FileIO
-from pyiceberg.manifest import DataFile, FileFormat, ManifestEntry
+from pyiceberg.manifest import DataFile, ManifestEntry
 from pyiceberg.table.metadata import TableMetadata
 from pyroaring import BitMap64
 
 from lakehouse_offload.errors import UnsupportedError
 from lakehouse_offload.formats.iceberg.read import delete_files
 from lakehouse_offload.formats.iceberg.read.bounds import column_bounds
-from lakehouse_offload.formats.iceberg.read.delete_index import is_equality
+from lakehouse_offload.formats.iceberg.read.delete_index import DeleteGroup
 from lakehouse_offload.formats.iceberg.read.partitions import Partitioning
 from lakehouse_offload.formats.iceberg.read.schema import Leaf, ReadSchema, read_schema
 from lakehouse_offload.model.columns import Column, Path, find_column
-from lakehouse_offload.model.predicate import (
-    FALSE,
-    TRUE,
-    In,
-    IsNull,
-    KeyIn,
-    Predicate,
-    all_of,
-    any_of,
-)
+from lakehouse_offload.model.keys import DeletedKeys, KeySet
+from lakehouse_offload.model.predicate import TRUE
 from lakehouse_offload.model.source import Deletes
 from lakehouse_offload.model.statistics import Bounds
-from lakehouse_offload.model.values import is_bytes, to_array, to_values
+from lakehouse_offload.model.values import to_array
 
-T = TypeVar("T")
+# How many rows of delete files stay in memory for data files that are still to come.
+_CACHED_ROWS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -53,49 +45,104 @@ class _Key:
     """What the scan must read besides, if the column was dropped."""
 
 
+@dataclass(eq=False)
+class _Loaded:
+    """The content of one group of delete files."""
+
+    keys: KeySet | None = None
+    positions: dict[str, list[tuple[int, BitMap64]]] = field(default_factory=dict)
+    """By data file, each with the sequence number of its delete file."""
+
+
 class DeleteLoader:
-    """Loads deletes for one scan, from any thread, and reads each delete file once."""
+    """Loads deletes for one scan, from any thread. It keeps only what it has used lately."""
 
     def __init__(self, io: FileIO, metadata: TableMetadata, schema: ReadSchema) -> None:
         self._io = io
         self._metadata = metadata
         self._schema = schema
-        self._loaded: dict[Hashable, Any] = {}
-        self._locks: dict[Hashable, threading.Lock] = {}
+        self._keys: dict[int, _Key] = {}
+        self._recent: LRUCache[DeleteGroup, tuple[int, _Loaded]]
+        self._recent = LRUCache(_CACHED_ROWS, getsizeof=lambda item: item[0])
+        self._loaded: weakref.WeakValueDictionary[DeleteGroup, _Loaded]
+        self._loaded = weakref.WeakValueDictionary()
+        self._last_used: list[_Loaded] = []
+        self._locks: dict[DeleteGroup | None, threading.Lock] = defaultdict(threading.Lock)
 
-    def load(self, file: DataFile, entries: Sequence[ManifestEntry]) -> Deletes:
-        positions = BitMap64()
-        by_key_ids: dict[tuple[int, ...], list[DataFile]] = defaultdict(list)
-        for entry in entries:
-            deletes = entry.data_file
-            if is_equality(entry):
-                by_key_ids[tuple(sorted(set(deletes.equality_ids or ())))].append(deletes)
-            elif deletes.file_format == FileFormat.PUFFIN:
-                positions |= delete_files.read_deletion_vector(self._io, deletes)
-            else:
-                read = partial(delete_files.read_positions, self._io, deletes)
-                positions |= self._once(deletes.file_path, read).get(file.file_path, BitMap64())
+    def load(self, data: ManifestEntry, groups: Sequence[DeleteGroup]) -> Deletes:
+        file, sequence_number = data.data_file, data.sequence_number or 0
+        # The next file is likely to need the same, so they are kept however large they are.
+        self._last_used = loaded = [self._content(group) for group in groups]
+        positions, deleted_keys = BitMap64(), []
+        hidden: dict[Path, Column] = {}
+        for group, content in zip(groups, loaded, strict=True):
+            for deleted_at, bitmap in content.positions.get(file.file_path, ()):
+                if deleted_at >= sequence_number:
+                    positions |= bitmap
+            if content.keys:
+                keys = self._keys_of(group)
+                bounds = tuple(self._describe(file, key, hidden) for key in keys)
+                paths = tuple(key.path for key in keys)
+                deleted_keys.append(DeletedKeys(content.keys, paths, bounds, sequence_number))
+        return Deletes(
+            positions or None, TRUE, tuple(hidden.values()), tuple(deleted_keys)
+        ).listing()
 
-        survivors, hidden = [], {}
-        for key_ids, files in by_key_ids.items():
-            if not key_ids:
-                raise UnsupportedError(f"{files[0].file_path} names no columns to compare")
-            keys = [self._once(key_id, partial(self._key, key_id)) for key_id in key_ids]
-            rows = pa.concat_tables(self._rows(deletes, keys) for deletes in files)
-            survivors.append(self._survivors(file, keys, rows))
-            hidden.update({key.path: key.hidden for key in keys if key.hidden})
-        return Deletes(positions or None, all_of(survivors), tuple(hidden.values()))
+    def _describe(self, file: DataFile, key: _Key, hidden: dict[Path, Column]) -> Bounds:
+        """Return a key column's bounds in a file, and add it to `hidden` if it was dropped."""
+        spec = self._metadata.specs()[file.spec_id]
+        constants = dict(Partitioning(spec, key.schema).constants(file))
+        if key.hidden:
+            hidden[key.path] = key.hidden
+        if key.leaf not in constants:
+            return column_bounds(file, key.leaf)
+        if key.hidden and not key.hidden.children:
+            # The file may lack a column whose value its partition gives.
+            value = to_array([constants[key.leaf]], key.hidden.type)[0]
+            hidden[key.path] = replace(key.hidden, default=value)
+        return Bounds.of_constant(constants[key.leaf])
 
-    def _once(self, name: Hashable, load: Callable[[], T]) -> T:
-        with self._locks.setdefault(name, threading.Lock()):
-            if name not in self._loaded:
-                self._loaded[name] = load()
-            loaded: T = self._loaded[name]
-            return loaded
+    def _content(self, group: DeleteGroup) -> _Loaded:
+        with self._locks[group]:
+            if (content := self._loaded.get(group)) is None:
+                content = self._loaded[group] = self._read(group)
+        rows = sum(100 + entry.data_file.record_count for entry in group.entries)
+        with self._locks[None]:
+            self._recent[group] = min(rows, _CACHED_ROWS), content
+        return content
 
-    def _rows(self, deletes: DataFile, keys: Sequence[_Key]) -> pa.Table:
-        read = partial(delete_files.read_keys, self._io, deletes, [key.chain for key in keys])
-        return self._once((deletes.file_path, *(key.path for key in keys)), read)
+    def _read(self, group: DeleteGroup) -> _Loaded:
+        if group.key_ids is not None:
+            return _Loaded(keys=self._read_keys(group))
+        loaded = _Loaded()
+        for entry in group.entries:
+            for location, bitmap in delete_files.read_positions(self._io, entry.data_file).items():
+                loaded.positions.setdefault(location, []).append(
+                    (entry.sequence_number or 0, bitmap)
+                )
+        return loaded
+
+    def _read_keys(self, group: DeleteGroup) -> KeySet | None:
+        keys = self._keys_of(group)
+        tables, numbers = [], []
+        for entry in group.entries:
+            tables.append(
+                delete_files.read_keys(self._io, entry.data_file, [k.chain for k in keys])
+            )
+            numbers.append(pa.repeat(entry.sequence_number or 0, len(tables[-1])))
+        rows = pa.concat_tables(tables)
+        typed = [
+            values.cast(k.leaf.column.type) for values, k in zip(rows.columns, keys, strict=True)
+        ]
+        return KeySet(typed, pa.concat_arrays(numbers)) if rows else None
+
+    def _keys_of(self, group: DeleteGroup) -> list[_Key]:
+        if not group.key_ids:
+            location = group.entries[0].data_file.file_path
+            raise UnsupportedError(f"{location} names no columns to compare")
+        for field_id in set(group.key_ids) - set(self._keys):
+            self._keys[field_id] = self._key(field_id)
+        return [self._keys[field_id] for field_id in group.key_ids]
 
     def _key(self, field_id: int) -> _Key:
         newest_first = sorted(self._metadata.schemas, key=lambda schema: -schema.schema_id)
@@ -120,44 +167,3 @@ class DeleteLoader:
             name += "'"
         hidden = replace(hidden, field=hidden.field.with_name(name).with_nullable(True))
         return _Key(schema, leaf, chain, (name, *leaf.path[1:]), hidden)
-
-    def _survivors(self, file: DataFile, keys: Sequence[_Key], rows: pa.Table) -> Predicate:
-        """Keep only the rows of keys that the file may hold, so that the others need not travel."""
-        spec = self._metadata.specs()[file.spec_id]
-        varying = {}
-        for name, key in zip(rows.column_names, keys, strict=True):
-            constants = dict(Partitioning(spec, key.schema).constants(file))
-            if key.leaf in constants:
-                bounds = Bounds.of_constant(constants[key.leaf])
-            else:
-                bounds = column_bounds(file, key.leaf)
-                varying[name] = key
-            rows = rows.filter(_within(rows[name], bounds))
-        if not rows.num_rows:
-            return TRUE
-        return _none_of(varying, rows) if varying else FALSE
-
-
-def _within(values: pa.ChunkedArray, bounds: Bounds) -> pa.ChunkedArray:
-    if is_bytes(values.type):
-        values = values.cast(pa.large_binary())
-    keep = pc.and_(pc.is_valid(values), bounds.may_be_ordinary)
-    for compare, end in ((pc.greater_equal, bounds.lower), (pc.less_equal, bounds.upper)):
-        if end is not None:
-            keep = pc.and_kleene(keep, compare(values, to_array([end], values.type)[0]))
-    if pa.types.is_floating(values.type):
-        keep = pc.if_else(pc.is_nan(values), bounds.may_be_nan, keep)
-    return pc.if_else(pc.is_null(values), bounds.may_be_null, keep)
-
-
-def _none_of(keys: Mapping[str, _Key], rows: pa.Table) -> Predicate:
-    """Return the test that a row equals none of `rows`, where null equals null."""
-    (name, key), *others = keys.items()
-    if others or pa.types.is_floating(key.leaf.column.type):  # NaN equals NaN here
-        columns = {name: rows[name].cast(key.leaf.column.type) for name, key in keys.items()}
-        paths = tuple(key.path for key in keys.values())
-        return KeyIn(paths, pa.table(columns).combine_chunks(), negated=True)
-    distinct = pc.unique(rows[name])
-    values: Any = to_values(distinct.drop_null().sort())
-    differs = In(key.path, tuple(values), negated=True)
-    return differs if distinct.null_count else any_of([IsNull(key.path), differs])

@@ -1,5 +1,8 @@
 """A snapshot's manifests and their live entries. Manifests never change, so they are cached."""
 
+from collections.abc import Iterator, Sequence
+from functools import partial
+
 from cachetools import LRUCache
 from pyiceberg.io import FileIO
 from pyiceberg.manifest import (
@@ -21,8 +24,10 @@ from lakehouse_offload.errors import UnreadableError
 from lakehouse_offload.formats.iceberg.read.avro import RecordKind, read_records
 from lakehouse_offload.formats.iceberg.read.files import read_location
 from lakehouse_offload.locks import fork_safe_lock
+from lakehouse_offload.scan.run.pipeline import Workers
 
 _CACHE_BYTES = 64 << 20
+_READ_AT_ONCE = 8
 
 # Early writers of version 1 left out fields that later became required.
 _MANIFESTS = RecordKind(
@@ -63,13 +68,7 @@ def manifests_of(io: FileIO, snapshot: Snapshot) -> list[ManifestFile]:
 
 def live_entries(io: FileIO, manifest: ManifestFile) -> tuple[ManifestEntry, ...]:
     """Return the added and existing entries, which are shared and must not be changed."""
-    key = (
-        manifest.manifest_path,
-        manifest.manifest_length,
-        manifest.added_snapshot_id,
-        manifest.sequence_number,
-        manifest.partition_spec_id,
-    )
+    key = _cache_key(manifest)
     with _cache_lock:
         entries = _cache.get(key)
     if entries is None:
@@ -78,6 +77,20 @@ def live_entries(io: FileIO, manifest: ManifestFile) -> tuple[ManifestEntry, ...
             with _cache_lock:
                 _cache[key] = entries
     return entries
+
+
+def live_entries_of_each(
+    io: FileIO, manifests: Sequence[ManifestFile]
+) -> Iterator[tuple[ManifestEntry, ...]]:
+    """Yield each manifest's live entries, while the next few manifests are being read."""
+    if sum(_cache_key(manifest) not in _cache for manifest in manifests) < 2:
+        yield from (live_entries(io, manifest) for manifest in manifests)
+        return
+    readers = Workers(lambda: _READ_AT_ONCE)
+    try:
+        yield from readers.run_ahead(partial(live_entries, io), manifests)
+    finally:
+        readers.stop()
 
 
 def live_file_count(manifest: ManifestFile) -> int:
@@ -94,6 +107,16 @@ def referenced_data_file(file: DataFile) -> str | None:
 def content_range(file: DataFile) -> tuple[int, int]:
     """Return the offset and length of a deletion vector within its Puffin file."""
     return file[_POSITIONS["content_offset"]], file[_POSITIONS["content_size_in_bytes"]]
+
+
+def _cache_key(manifest: ManifestFile) -> tuple[object, ...]:
+    return (
+        manifest.manifest_path,
+        manifest.manifest_length,
+        manifest.added_snapshot_id,
+        manifest.sequence_number,
+        manifest.partition_spec_id,
+    )
 
 
 def _read_entries(io: FileIO, manifest: ManifestFile) -> tuple[ManifestEntry, ...]:

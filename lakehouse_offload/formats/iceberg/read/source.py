@@ -1,8 +1,10 @@
 """One snapshot of an Iceberg table, or the rows appended between two, planned from manifests."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 
 from pyiceberg.manifest import ManifestContent, ManifestEntry, ManifestEntryStatus, ManifestFile
 from pyiceberg.schema import Schema
@@ -13,11 +15,11 @@ from pyiceberg.table.snapshots import Operation, Snapshot, ancestors_of
 from lakehouse_offload.errors import InvalidInputError, UnreadableError
 from lakehouse_offload.formats.iceberg.pickling import WithholdsCredentials
 from lakehouse_offload.formats.iceberg.read.delete_files import require_plain_parquet
-from lakehouse_offload.formats.iceberg.read.delete_index import DeleteIndex
+from lakehouse_offload.formats.iceberg.read.delete_index import DeleteIndex, partition_key
 from lakehouse_offload.formats.iceberg.read.deletes import DeleteLoader
 from lakehouse_offload.formats.iceberg.read.files import open_location
 from lakehouse_offload.formats.iceberg.read.manifests import (
-    live_entries,
+    live_entries_of_each,
     live_file_count,
     manifests_of,
 )
@@ -78,25 +80,33 @@ class IcebergSource(WithholdsCredentials):
         return open_location(self.io, location)
 
     def plan(self, predicate: Predicate) -> Iterator[IcebergFileTask | PrunedFiles]:
+        tasks = self._tasks(predicate)
+        if not (self._delete_index and self._delete_index.has_partition_keys):
+            return tasks
+        # With a partition's files together, its deleted keys need be in memory only once.
+        by_partition: dict[Hashable, list[IcebergFileTask | PrunedFiles]] = defaultdict(list)
+        for task in tasks:
+            key = partition_key(task.entry.data_file) if isinstance(task, IcebergFileTask) else None
+            by_partition[key].append(task)
+        return chain.from_iterable(by_partition.values())
+
+    def _tasks(self, predicate: Predicate) -> Iterator[IcebergFileTask | PrunedFiles]:
         loader = DeleteLoader(self.io, self.metadata, self._read_schema)
-        by_spec = {}
-        for manifest in self._manifests:
-            if manifest.content != ManifestContent.DATA:
-                continue
-            spec_id = manifest.partition_spec_id
-            if spec_id not in by_spec:
-                partitioning = self._partitioning(spec_id)
-                by_spec[spec_id] = (
-                    partitioning,
-                    partitioning.manifest_filter(predicate),
-                    partitioning.bucket_filter(predicate),
-                    not (refusal(self.table) or spec_refusal(self.metadata, spec_id)),
-                )
-            partitioning, manifest_may_match, bucket_may_match, may_restripe = by_spec[spec_id]
-            if not manifest_may_match(manifest):
+        manifests = [one for one in self._manifests if one.content == ManifestContent.DATA]
+        specs = {n: self._partitioning(n) for n in {one.partition_spec_id for one in manifests}}
+        manifest_filters = {n: spec.manifest_filter(predicate) for n, spec in specs.items()}
+        bucket_filters = {n: spec.bucket_filter(predicate) for n, spec in specs.items()}
+        refusals = {n: refusal(self.table) or spec_refusal(self.metadata, n) for n in specs}
+        wanted = []
+        for manifest in manifests:
+            if manifest_filters[manifest.partition_spec_id](manifest):
+                wanted.append(manifest)
+            else:
                 yield PrunedFiles(live_file_count(manifest))
-                continue
-            for entry in self._data_entries(manifest):
+        for manifest, entries in zip(wanted, live_entries_of_each(self.io, wanted), strict=True):
+            spec_id = manifest.partition_spec_id
+            partitioning, bucket_may_match = specs[spec_id], bucket_filters[spec_id]
+            for entry in filter(self._is_part, entries):
                 file = entry.data_file
                 bounds = FileBounds(file, self._read_schema, partitioning).__getitem__
                 # Pruning comes first, to spare a file its constants, its deletes and a refusal.
@@ -108,7 +118,7 @@ class IcebergSource(WithholdsCredentials):
                     yield PrunedFiles(1)
                     continue
                 require_plain_parquet(file)
-                deletes = self._delete_index.applying_to(entry) if self._delete_index else ()
+                deletes = self._delete_index.groups_for(entry) if self._delete_index else ()
                 yield IcebergFileTask(
                     file.file_path,
                     file.file_size_in_bytes,
@@ -119,11 +129,10 @@ class IcebergSource(WithholdsCredentials):
                         for leaf, value in partitioning.constants(file)
                         if len(leaf.path) == 1
                     },
-                    partial(loader.load, file, deletes) if deletes else None,
-                    may_restripe=may_restripe,
+                    partial(loader.load, entry, deletes) if deletes else None,
+                    may_restripe=not refusals[spec_id],
                     manifest=manifest,
                     entry=entry,
-                    delete_entries=deletes,
                 )
 
     @cached_property
@@ -132,16 +141,12 @@ class IcebergSource(WithholdsCredentials):
 
     @cached_property
     def _delete_index(self) -> DeleteIndex | None:
-        entries = [
-            entry
-            for manifest in self._manifests
-            if manifest.content == ManifestContent.DELETES
-            for entry in live_entries(self.io, manifest)
-        ]
+        manifests = [one for one in self._manifests if one.content == ManifestContent.DELETES]
+        entries = list(chain.from_iterable(live_entries_of_each(self.io, manifests)))
         return DeleteIndex(entries, self.metadata.specs()) if entries else None
 
-    def _data_entries(self, manifest: ManifestFile) -> Sequence[ManifestEntry]:
-        return live_entries(self.io, manifest)
+    def _is_part(self, entry: ManifestEntry) -> bool:
+        return True
 
     def _partitioning(self, spec_id: int) -> Partitioning:
         if (spec := self.metadata.specs().get(spec_id)) is None:
@@ -200,12 +205,8 @@ class AppendedSource(IcebergSource):
             and manifest.added_snapshot_id == snapshot.snapshot_id
         ]
 
-    def _data_entries(self, manifest: ManifestFile) -> Sequence[ManifestEntry]:
-        return [
-            entry
-            for entry in live_entries(self.io, manifest)
-            if entry.status == ManifestEntryStatus.ADDED
-        ]
+    def _is_part(self, entry: ManifestEntry) -> bool:
+        return entry.status == ManifestEntryStatus.ADDED
 
 
 def table_name(table: Table) -> str:

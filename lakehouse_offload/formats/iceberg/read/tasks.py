@@ -17,8 +17,6 @@ class IcebergFileTask(FileTask):
 
     manifest: ManifestFile
     entry: ManifestEntry
-    delete_entries: tuple[ManifestEntry, ...] = ()
-    """The position deletes, deletion vectors and equality deletes that apply to the file."""
 
 
 class FileBounds(dict[Path, Bounds]):

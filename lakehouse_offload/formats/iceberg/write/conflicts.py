@@ -16,7 +16,7 @@ from pyiceberg.table.refs import SnapshotRefType
 
 from lakehouse_offload.errors import ConflictError, OffloadError, error_like
 from lakehouse_offload.formats.iceberg.read.delete_index import is_equality
-from lakehouse_offload.formats.iceberg.read.manifests import live_entries, manifests_of
+from lakehouse_offload.formats.iceberg.read.manifests import manifests_of
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource
 from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot, entries_of
 from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate
@@ -192,6 +192,5 @@ class _Part(IcebergSource):
         self._counted = paths
         return Scan(self, [], predicate, limit).count() if paths else 0
 
-    def _data_entries(self, manifest: ManifestFile) -> Sequence[ManifestEntry]:
-        entries = live_entries(self.io, manifest)
-        return [entry for entry in entries if entry.data_file.file_path in self._counted]
+    def _is_part(self, entry: ManifestEntry) -> bool:
+        return entry.data_file.file_path in self._counted
