@@ -58,6 +58,7 @@ interop: setup
 
 fuzz: setup
 	cd cls && LAKEHOUSE_OFFLOAD_FUZZ_ITERATIONS=5000000 cargo test --release --package offload-rows
+	LAKEHOUSE_OFFLOAD_FUZZ_HISTORIES=500 .venv/bin/python -m pytest tests/writing/test_histories.py $(ARGS)
 	LAKEHOUSE_OFFLOAD_FUZZ_ITERATIONS=100000 .venv/bin/python -m pytest --capture=no \
 		tests/placement/test_rgw_encoding.py tests/faults/test_fuzz.py $(ARGS)
 

@@ -1,0 +1,17 @@
+"""Random histories of two writers leave the rows that a model predicts, and no other files.
+
+LAKEHOUSE_OFFLOAD_FUZZ_HISTORIES raises the number of histories of each format, and
+LAKEHOUSE_OFFLOAD_FUZZ_SEED is the first one's seed. A failure's output lists its steps.
+"""
+
+import pytest
+
+from tests.writing.histories.history import FORMATS, SEEDS, History
+from tests.writing.histories.steps import STEPS
+
+
+@pytest.mark.filterwarnings("ignore:Delete operation did not match")
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_history(kind, seed, tmp_path, cluster):
+    History(kind, seed, tmp_path, cluster, STEPS).run(14)
