@@ -349,3 +349,13 @@ def test_a_filesystem_without_links_is_left_to_deltalake(delta):
         append(delta.location, storage_options={"MOUNT_ALLOW_UNSAFE_RENAME": "true"})
     assert delta.ids() == [0, 50]
     assert not any(map(is_aligned, delta.files()))
+
+
+def test_a_delete_that_found_nothing_still_conflicts_with_a_match(delta):
+    delta.create(numbered(0, 3))
+    behind = delta.offloaded()
+    delta.append(NEW)
+    with pytest.raises(ConflictError, match="added rows"):
+        behind.delete("id = 50")
+    assert behind.delete("id = 51")["num_deleted_rows"] == 0
+    assert delta.version() == 1

@@ -107,6 +107,8 @@ class Committer:
             current = None if head is None else TableMetadata.of(head)
             if head is not None:
                 check_conflicts(self.base, head, self.metadata, change, names, searched)
+            if change.operation == Operation.DELETE and not (file_actions or counters):
+                return  # It found no row, and no later commit has added one.
             info = self._commit_info(change, options, version, current)
             info["txnId"] = commit_id
             lines = [

@@ -177,9 +177,8 @@ def delete_rows(
             "scan_time_ms": (scan_ms := round(1000 * edit.search_seconds)),
             "rewrite_time_ms": elapsed_ms - scan_ms,
         }
-    if edit.removed or (commit.properties and commit.properties.app_transactions):
-        change = edit.change(_new_stem(), Operation.DELETE, row_filter.predicate)
-        _commit(writer, change, replace(commit, metrics=metrics))
+    change = edit.change(_new_stem(), Operation.DELETE, row_filter.predicate)
+    _commit(writer, change, replace(commit, metrics=metrics))
     return metrics
 
 
