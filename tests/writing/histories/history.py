@@ -17,7 +17,7 @@ from tests.writing.histories.tables import DeltaTable, IcebergTable, before_comm
 FORMATS = {"iceberg1": (IcebergTable, 1), "iceberg2": (IcebergTable, 2), "delta": (DeltaTable, 0)}
 _FIRST_SEED = int(os.environ.get("LAKEHOUSE_OFFLOAD_FUZZ_SEED", "1"))
 SEEDS = range(
-    _FIRST_SEED, _FIRST_SEED + int(os.environ.get("LAKEHOUSE_OFFLOAD_FUZZ_HISTORIES", "8"))
+    _FIRST_SEED, _FIRST_SEED + int(os.environ.get("LAKEHOUSE_OFFLOAD_FUZZ_HISTORIES", "7"))
 )
 
 
@@ -78,7 +78,8 @@ class History:
         return [row for row in rows if where.passes(row, self.table.nan_is_largest)]
 
     def new_column(self):
-        return model.random_column(self.rng, next(self.numbers), self.rng.choice(self.table.types))
+        kinds = self.table.types if self.rng.random() < 0.85 else list(model.PROMOTIONS)
+        return model.random_column(self.rng, next(self.numbers), self.rng.choice(kinds))
 
     def new_partitioning(self):
         """Keep some of the fields, and add some."""

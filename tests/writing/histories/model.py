@@ -39,6 +39,11 @@ NESTED_TYPES = [
     pa.list_(pa.float32()),
     pa.map_(pa.int32(), pa.list_(pa.string())),
 ]
+PROMOTIONS = {
+    pa.int32(): pa.int64(),
+    pa.float32(): pa.float64(),
+    pa.decimal128(7, 2): pa.decimal128(12, 2),
+}
 COMPARISONS = {"=": operator.eq, "!=": operator.ne, "<": operator.lt, ">=": operator.ge}
 
 

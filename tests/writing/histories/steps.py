@@ -1,9 +1,7 @@
-"""What a writer may do in a history. Each step makes its call, and tells the model what it means."""
+"""What a writer may do in a history. Each step makes a call, and tells the model its meaning."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
-
-import pyarrow as pa
 
 import lakehouse_offload as lo
 from tests.writing.histories import model
@@ -11,11 +9,6 @@ from tests.writing.histories.model import ID, SERIAL, Filter, Test, exact, to_ar
 
 # Only upserts make these, so that two of them often insert the same id.
 _CONTESTED_IDS = [-1, -2, -3]
-_PROMOTIONS = {
-    pa.int32(): pa.int64(),
-    pa.float32(): pa.float64(),
-    pa.decimal128(7, 2): pa.decimal128(12, 2),
-}
 
 
 @dataclass(frozen=True)
@@ -69,7 +62,7 @@ def overwrite_partitions(history, handle):
 def upsert(history, handle):
     """The key is the id, and at times another column too."""
     if not history.is_iceberg:
-        return False
+        return _merge(history, handle)
     view, rng = history.view(handle), history.rng
     key = [view.columns[0], *rng.sample(view.columns[2:], rng.random() < 0.5)]
     old = {row[ID]: row for row in view.rows}
@@ -84,6 +77,25 @@ def upsert(history, handle):
     where = Beside([Test(column, "=") for column in key], rows, _as_key)
     reads = Beside(where.tests[:1], rows)
     return history.write(handle, lambda: handle.upsert(data, names), rows, where, reads, True)
+
+
+def transact(history, handle):
+    """One transaction appends rows, deletes some old and new ones, and appends again."""
+    if not history.is_iceberg:
+        return False
+    view = history.view(handle)
+    where = model.random_filter(history.rng, view)
+    print("   ", where)
+    first, last = _new_rows(history, view.columns), _new_rows(history, view.columns)
+
+    def call():
+        with handle.transaction() as transaction:
+            transaction.append(to_arrow(first, view.columns))
+            history.table.remove(transaction, where)
+            transaction.append(to_arrow(last, view.columns))
+
+    kept = [row for row in first if not history.matching([row], where)]
+    return history.write(handle, call, [*kept, *last], where)
 
 
 def restripe(history, handle):
@@ -139,14 +151,14 @@ def change_schema(history, handle):
     state, rng, table = history.state, history.rng, history.table
     table.refresh(handle)
     columns, draw = list(state.columns), rng.random()
-    promotable = [column for column in columns if column.type in _PROMOTIONS]
+    promotable = [column for column in columns if column.type in model.PROMOTIONS]
     column = rng.choice(columns[2:])
     if not history.is_iceberg or draw < 0.25:
         columns.append(history.new_column())
         table.add_column(handle, columns[-1])
     elif promotable and draw < 0.7:
         column = rng.choice(promotable)
-        wider = model.random_column(rng, column.number, _PROMOTIONS[column.type])
+        wider = model.random_column(rng, column.number, model.PROMOTIONS[column.type])
         wider = replace(wider, name=column.name, values=[*wider.values[:2], *column.values])
         columns[columns.index(column)] = wider
         table.promote(handle, wider)
@@ -190,18 +202,34 @@ STEPS = {
     overwrite: 4,
     overwrite_partitions: 6,
     upsert: 6,
+    transact: 3,
     restripe: 4,
     delete_by_equality: 3,
     change_rows: 14,
     flush: 10,
-    change_schema: 4,
+    change_schema: 6,
     change_partitioning: 3,
     upgrade_format: 0.5,
 }
 
 
+def _merge(history, handle):
+    """Delta's upsert is deltalake's work, with its own rules for conflicts, so it runs alone."""
+    _flush_quietly(history, handle)
+    history.table.refresh(handle)
+    state = history.state
+    if not (ids := _some_ids(history, state)):
+        return False
+    rows = [history.new_row(state.columns, {ID: key}) for key in ids]
+    merge = handle.merge(to_arrow(rows, state.columns), "s.id = t.id", "s", "t")
+    merge.when_matched_update_all().when_not_matched_insert_all().execute()
+    kept = (row for row in state.committed if row[ID] not in ids)
+    history.state = replace(state, committed=(*kept, *rows))
+    return True
+
+
 def _new_rows(history, columns):
-    return [history.new_row(columns) for _ in range(history.rng.randint(1, 6))]
+    return [history.new_row(columns) for _ in range(history.rng.choice([1, 2, 3, 5, 16]))]
 
 
 def _some_ids(history, view):

@@ -65,7 +65,9 @@ class IcebergTable(IcebergLake):
     def begin(self, rng, state, version):
         self.is_serializable = rng.random() < 0.75
         isolation = "serializable" if self.is_serializable else "snapshot"
+        mode = rng.choice(["copy-on-write", "merge-on-read"])
         properties = {
+            **{f"write.{name}.mode": mode for name in ("delete", "update", "merge")},
             "format-version": str(version),
             "commit.manifest-merge.enabled": str(rng.random() < 0.75),
             "commit.manifest.min-count-to-merge": "2",
@@ -168,7 +170,7 @@ class IcebergTable(IcebergLake):
             if file.content == DataFileContent.DATA:
                 _check_partition(file, table, state, rows_by_serial)
         # pyiceberg refuses equality deletes, and reads a null list of structs as an empty one.
-        if all(file.content == DataFileContent.DATA for file in files):
+        if all(file.content != DataFileContent.EQUALITY_DELETES for file in files):
             columns = [column for column in state.columns if column.type != NESTED_TYPES[1]]
             found = table.scan(selected_fields=[column.name for column in columns]).to_arrow()
             assert_rows(found, state.committed, columns)
