@@ -21,6 +21,7 @@ from lakehouse_offload.model.values import storage_type
 from lakehouse_offload.rowstore.fields import family_of
 from lakehouse_offload.rowstore.selection import plain_values
 from lakehouse_offload.writing.conform import conformed
+from lakehouse_offload.writing.inputs import plain_rows
 
 _LARGEST_FLOAT32 = 3.4028235677973366e38
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
@@ -82,7 +83,9 @@ def as_rows(rows: Any) -> pa.Table | Sequence[Mapping[str, Any]]:
             f"give rows as an Arrow table or dicts, not a {type(rows).__name__}"
         )
     try:
-        table = rows if isinstance(rows, pa.Table) else pa.table(rows)
+        table = plain_rows(rows).read_all()
+    except InvalidInputError:
+        raise
     except _REFUSED as error:
         raise InvalidInputError(f"cannot read the rows: {error}") from error
     # A pandas frame that was filtered or sorted brings its row numbers along.
@@ -99,9 +102,6 @@ def _plain(values: pa.ChunkedArray) -> pa.ChunkedArray:
     """Undo what data frames do to a column that the table would otherwise take."""
     if values.null_count == len(values):  # pandas calls a column of missing values float.
         return pa.chunked_array([pa.nulls(len(values))])
-    if pa.types.is_dictionary(values.type) and values.type.value_type == pa.string_view():
-        # Polars' categoricals, which Arrow cannot decode as they are.
-        return values.cast(pa.dictionary(values.type.index_type, pa.large_string()))
     return values
 
 
@@ -114,8 +114,6 @@ def whole_rows(
             find_column(columns, (str(name),))
         arrays = [_array([row.get(c.name, c.default) for row in rows], c) for c in columns]
         rows = pa.Table.from_arrays(arrays, schema=schema_of(columns))
-    if len(set(rows.column_names)) < rows.num_columns:
-        raise InvalidInputError(f"the rows name a column twice: {rows.column_names}")
     for name, values in zip(rows.column_names, rows.columns, strict=True):
         column = find_column(columns, (name,))
         for chunk in values.chunks:

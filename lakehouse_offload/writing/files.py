@@ -189,22 +189,20 @@ class RowGroupFeed:
         self._pushed = 0
         self._writer = writer
         self._batches = batches
+        # One batch ahead, so that the writer knows the last rows when it gets them.
+        self._upcoming = next(batches, None)
 
     def remain(self) -> bool:
-        return self._pushed > self.written or self._push()
+        return self._pushed > self.written or self._upcoming is not None
 
     def next_row_group(self) -> bytes | None:
-        while not (row_group := self._writer.next_row_group(False)):
-            if not self._push():
-                return self._writer.next_row_group(True)
-        return row_group
-
-    def _push(self) -> bool:
-        batch = next(self._batches, None)
-        if batch is not None:
-            self._writer.push(batch)
-            self._pushed += batch.num_rows
-        return batch is not None
+        while self._upcoming is not None:
+            if self._pushed and (row_group := self._writer.next_row_group(False)):
+                return row_group
+            self._writer.push(self._upcoming)
+            self._pushed += self._upcoming.num_rows
+            self._upcoming = next(self._batches, None)
+        return self._writer.next_row_group(True)
 
 
 def _stored_field(column: Column, field: pa.Field) -> pa.Field:

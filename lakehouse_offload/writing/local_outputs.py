@@ -18,21 +18,34 @@ from lakehouse_offload.writing.output_store import (
     UnwritableError,
 )
 
+_SCHEME = re.compile(r"^file:(//(localhost)?(?=/))?", re.IGNORECASE)
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT)
 
 
 class LocalStore(OutputStore):
+    def __init__(self, unsynced: set[str] | None = None) -> None:
+        """With `unsynced`, the folders that new files change are put there, and not synced."""
+        self._unsynced = unsynced
+
+    @contextmanager
+    def batch(self) -> Iterator[OutputStore]:
+        folders: set[str] = set()
+        yield LocalStore(folders)
+        for folder in folders:
+            with _failing("write", folder):
+                _sync_folder(folder)
+
     def object_bytes(self, location: str) -> int:
         # A folder shows a layout only if it has its own; a new file takes the nearest one.
-        path = _path(location).resolve()
+        path = Path(_path(location)).resolve()
         grids = (_grid(folder, "ceph.dir.layout") for folder in (path, *path.parents))
         return next(filter(None, grids), DEFAULT_OBJECT_BYTES)
 
     def create(self, location: str) -> OutputFile:
-        return _LocalOutput(location)
+        return _LocalOutput(location, self._unsynced)
 
     def create_if_absent(self, location: str, data: bytes) -> bool:
-        path = _path(location)
+        path = Path(_path(location))
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
         with self.create(str(draft)) as output:
             output.write(data)
@@ -52,7 +65,7 @@ class LocalStore(OutputStore):
 
     def delete(self, location: str) -> None:
         with _failing("delete", location):
-            _path(location).unlink(missing_ok=True)
+            Path(_path(location)).unlink(missing_ok=True)
 
     def list_files(self, folder: str) -> Iterator[ListedFile]:
         with _failing("list", folder):
@@ -77,10 +90,10 @@ class LocalStore(OutputStore):
 
 
 class _LocalOutput(OutputFile):
-    def __init__(self, location: str) -> None:
-        self._path = _path(location)
+    def __init__(self, location: str, unsynced: set[str] | None) -> None:
+        self._path, self._unsynced = _path(location), unsynced
         with _failing("write", location):
-            self._changed_folders = _make_folder(self._path.parent)
+            self._changed_folders = _make_folder(os.path.dirname(self._path) or os.curdir)
             self._file = open(self._path, "xb", buffering=0)  # noqa: SIM115
         grid = _grid(self._file.fileno(), "ceph.file.layout")
         super().__init__(location, grid or DEFAULT_OBJECT_BYTES)
@@ -94,30 +107,43 @@ class _LocalOutput(OutputFile):
         with _failing("write", self.location):
             os.fsync(self._file.fileno())
             self._file.close()
-            for folder in self._changed_folders:
-                _sync_folder(folder)
+            if self._unsynced is None:
+                for folder in self._changed_folders:
+                    _sync_folder(folder)
+            else:
+                self._unsynced.update(self._changed_folders)
 
     def _abort(self) -> None:
         with suppress(OSError):
             self._file.close()
         with _failing("delete", self.location):
-            self._path.unlink(missing_ok=True)
+            Path(self._path).unlink(missing_ok=True)
 
 
-def _path(location: str) -> Path:
-    return Path(re.sub(r"^file:(//(localhost)?(?=/))?", "", location, flags=re.IGNORECASE))
+def _path(location: str) -> str:
+    """Return text, since `pathlib` costs a small file a tenth of its time."""
+    return _SCHEME.sub("", location)
 
 
-def _make_folder(folder: Path) -> list[Path]:
+def _make_folder(folder: str) -> list[str]:
     """Make `folder`; return the folders to sync so that a new file in it survives a crash."""
-    changed = [folder]
-    while not changed[-1].exists():
-        changed.append(changed[-1].parent)
-    folder.mkdir(parents=True, exist_ok=True)
-    return changed
+    parent = os.path.dirname(folder) or os.curdir
+    try:
+        os.mkdir(folder)
+    except FileNotFoundError:
+        if parent == folder:
+            raise
+        above = _make_folder(parent)
+        os.makedirs(folder, exist_ok=True)
+        return [folder, *above]
+    except OSError:
+        if not os.path.isdir(folder):
+            raise
+        return [folder]
+    return [folder, parent]
 
 
-def _sync_folder(folder: Path) -> None:
+def _sync_folder(folder: Path | str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

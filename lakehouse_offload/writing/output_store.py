@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import TracebackType
 
@@ -116,6 +116,11 @@ class OutputStore(ABC):
         After `UnknownOutcomeError` the file may appear yet. After our other errors it will not.
         """
         raise UnwritableError(f"cannot write {location}: this store has no conditional write")
+
+    @contextmanager
+    def batch(self) -> Iterator["OutputStore"]:
+        """Give a store for many files, which are safe from a crash only once the block ends."""
+        yield self
 
     @abstractmethod
     def delete(self, location: str) -> None:

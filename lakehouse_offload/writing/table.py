@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
@@ -117,7 +117,6 @@ class TableWriter(ABC):
         them, unless the caller knows their one `partition`. A failure leaves no file behind.
         """
         rows = conformed(batches, self.input_columns)
-        files = FileWriter(layout or self.layout, self.store)
         numbers = itertools.count()
         started: list[str] = []
 
@@ -130,21 +129,13 @@ class TableWriter(ABC):
             return [NewFile(file, target) for file in files.write(part, locations(target))]
 
         try:
-            if partition is not None or not self.is_partitioned:
-                return write_one(partition or self._partitions([])[0], rows)
-            written: list[NewFile] = []
-            running: deque[Future[list[NewFile]]] = deque()
-            with ThreadPoolExecutor(_SMALL_PARTITIONS_AT_ONCE) as pool:
-                for target, part in by_partition(rows, self._partition_keys, self._partitions):
-                    # A small file's time is mostly the store's latency, so several overlap.
-                    head, complete = _first_batches(part, _SMALL_PARTITION_BYTES)
-                    if not complete:
-                        written += write_one(target, itertools.chain(head, part))
-                        continue
-                    if len(running) == _SMALL_PARTITIONS_AT_ONCE:
-                        written += running.popleft().result()
-                    running.append(pool.submit(write_one, target, iter(head)))
-            return written + [file for future in running for file in future.result()]
+            with self.store.batch() as store:
+                files = FileWriter(layout or self.layout, store)
+                if partition is not None or not self.is_partitioned:
+                    return write_one(partition or self._partitions([])[0], rows)
+                return _overlapped(
+                    write_one, by_partition(rows, self._partition_keys, self._partitions)
+                )
         except BaseException:
             self.delete(started)
             raise
@@ -173,6 +164,25 @@ class TableWriter(ABC):
 def for_rewriting(settings: Settings) -> Settings:
     """Return settings for reading whole files, where the OSDs could not help."""
     return replace(settings, mode="never", window=min(settings.threads, 2))
+
+
+def _overlapped(
+    write: Callable[[Partition, Iterator[pa.RecordBatch]], list[NewFile]],
+    partitions: Iterable[tuple[Partition, Iterator[pa.RecordBatch]]],
+) -> list[NewFile]:
+    """A small file's time is mostly the store's latency, so several overlap."""
+    written: list[NewFile] = []
+    running: deque[Future[list[NewFile]]] = deque()
+    with ThreadPoolExecutor(_SMALL_PARTITIONS_AT_ONCE) as pool:
+        for partition, rows in partitions:
+            head, complete = _first_batches(rows, _SMALL_PARTITION_BYTES)
+            if not complete:
+                written += write(partition, itertools.chain(head, rows))
+                continue
+            if len(running) == _SMALL_PARTITIONS_AT_ONCE:
+                written += running.popleft().result()
+            running.append(pool.submit(write, partition, iter(head)))
+    return written + [file for future in running for file in future.result()]
 
 
 def _first_batches(
