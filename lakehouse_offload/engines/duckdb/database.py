@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import duckdb
@@ -153,6 +154,10 @@ class Database:
 
     def close(self) -> None:
         self._connection.close()
+
+    @cached_property
+    def time_zone(self) -> str:
+        return str(self._row("SELECT current_setting('TimeZone')")[0])
 
     @property
     def is_full(self) -> bool:

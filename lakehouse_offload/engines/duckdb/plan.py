@@ -38,6 +38,8 @@ class Access:
     names: set[str]
     """The top-level columns that are read."""
     outputs: list[Expression]
+    time_zone: str
+    """The session's, in which instants have their dates and hours."""
     conditions: list[Expression] = field(default_factory=list)
     consumer: Node | None = None
     """The next operator, whose input is `outputs`."""
@@ -66,12 +68,12 @@ _Columns = list[_Lineage] | None
 
 
 class QueryPlan:
-    def __init__(self, root: Node, schemas: Mapping[int, pa.Schema]) -> None:
+    def __init__(self, root: Node, schemas: Mapping[int, pa.Schema], time_zone: str) -> None:
         """`schemas` has the schema of each reference, by its mark."""
         self.accesses: list[Access] = []
         self.joins: dict[tuple[Key, Key], None] = {}
         """Origins and targets, where a target's row matters only if its key is at the origin."""
-        self._schemas = schemas
+        self._schemas, self._time_zone = schemas, time_zone
         self._ctes: dict[int, _Columns] = {}
         if not blank_unknown_nodes(root):
             raise UnrecognisedError(_UNKNOWN_SHAPE)
@@ -89,9 +91,8 @@ class QueryPlan:
         kind, children = node["type"].removeprefix("LOGICAL_"), node["children"]
         if kind == "LIMIT" and (mark := node["limit_val"]["constant_integer"]) in self._schemas:
             names: set[str] = set()
-            self.accesses.append(
-                Access(mark, names, _scanned(children[0], self._schemas[mark], names))
-            )
+            outputs = _scanned(children[0], self._schemas[mark], names)
+            self.accesses.append(Access(mark, names, outputs, self._time_zone))
             return self.accesses[-1]
         if kind in ("FILTER", "PROJECTION"):
             below = self._visit(children[0])

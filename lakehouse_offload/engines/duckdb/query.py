@@ -80,7 +80,7 @@ class Query:
         self, database: Database, syntax: Syntax, stand_ins: Mapping[str, str], may_group: bool
     ) -> tuple[dict[int, TableRead], QueryPlan]:
         schemas = {one.mark: syntax.tables[one.table].schema for one in syntax.references}
-        plan = QueryPlan(database.plan(syntax.marked(stand_ins)), schemas)
+        plan = QueryPlan(database.plan(syntax.marked(stand_ins)), schemas, database.time_zone)
         reads = {}
         for reference in syntax.references:
             accesses = [access for access in plan.accesses if access.mark == reference.mark]
