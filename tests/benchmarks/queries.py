@@ -4,6 +4,7 @@ import datetime
 import importlib.metadata
 import zipfile
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -70,6 +71,8 @@ MATRIX = [
     Query("1%, nested", "nested", where=(("part.id", "<=", 2_000),)),
     Query("1%, 1,000 small files", "small_files", where=ONE_PERCENT.where),
     Query("1%, 500 columns", "wide", where=(("c0", "<", 100),)),
+    Query("1%, 2,000 columns", "very_wide", where=(("c0", "<", 100),)),
+    Query("all rows, one of 2,000 columns", "very_wide", columns=("c7",)),
     Query("flights delayed over 2 h (3%)", "flights", where=(("dep_delay", ">", 120),)),
 ]
 
@@ -108,9 +111,9 @@ def _small_files(lab):
     return (rows.slice(start, 1_000) for start in range(0, len(rows), 1_000))
 
 
-def _wide(_):
+def _wide(_, columns, rows):
     random = np.random.default_rng(0)
-    yield pa.table({f"c{number}": random.integers(0, 10_000, 100_000) for number in range(500)})
+    yield pa.table({f"c{number}": random.integers(0, 10_000, rows) for number in range(columns)})
 
 
 def _flights(_):
@@ -128,6 +131,7 @@ def _flights(_):
 _PARTS = {
     "nested": _nested,
     "small_files": _small_files,
-    "wide": _wide,
+    "wide": partial(_wide, columns=500, rows=100_000),
+    "very_wide": partial(_wide, columns=2_000, rows=20_000),
     "flights": _flights,
 }

@@ -1,10 +1,13 @@
 """Which side does the work, in what order rows come, and how much a scan reads."""
 
+import gc
 import os
 import time
 import warnings
+from itertools import islice
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -14,6 +17,7 @@ import lakehouse_offload as lo
 from lakehouse_offload.formats.parquet.source import ParquetSource
 from lakehouse_offload.model.predicate import TRUE, Compare, In, IsNull, all_of, any_of
 from lakehouse_offload.scan.run.executor import Scan
+from tests.operating import wait_for
 
 ROWS = 200_000
 GROUPS = 40
@@ -180,3 +184,45 @@ def test_a_filter_past_the_depth_limit_is_refused(tmp_path, rows):
         predicate = (all_of, any_of)[level % 2]([predicate, IsNull(("x",))])
     with pytest.raises(lo.UnsupportedError, match="more than 100 deep"):
         scanned(ParquetSource(tmp_path), predicate)
+
+
+def test_requests_are_counted_and_a_large_one_is_not_sent(source, rows):
+    opened = source()
+    _, profile = scanned(opened, RARE)
+    assert GROUPS * 200 < profile.bytes_sent == sum(one.bytes_sent for one in profile.decisions)
+    assert profile.bytes_sent >= Scan(opened, opened.columns, RARE).explain().bytes_sent * 0.9 > 0
+
+    # No bounds rule these out, and they are more bytes than a row group.
+    absent = In(("x",), tuple(0.25 + number / 1e5 for number in range(50_000)))
+    found, profile = scanned(opened, absent)
+    assert (len(found), profile.bytes_sent) == (0, 0)
+    assert profile.reasons == {"the request is so large that the stored chunks cost less": GROUPS}
+
+
+@pytest.mark.parametrize("ending", ["finished", "limit", "dropped", "failed"])
+@pytest.mark.parametrize("mode", ["auto", "never"])
+def test_files_close_without_the_cycle_collector(tmp_path, rows, mode, ending):
+    for number in range(100):
+        pq.write_table(rows[:10], tmp_path / f"{number:03}.parquet")
+    source = ParquetSource(tmp_path, {"offload.mode": mode})
+    if ending == "failed":
+        (tmp_path / "050.parquet").write_bytes(b"not Parquet")
+
+    def open_files():
+        return [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
+
+    gc.disable()
+    try:
+        batches = Scan(source, source.columns, limit=25 if ending == "limit" else None).batches()
+        if ending == "dropped":
+            assert next(batches) and open_files()
+            del batches
+        elif ending == "failed":
+            # The error, which is still held, refers to the scan's frames.
+            with pytest.raises(lo.UnreadableError) as _error:
+                list(batches)
+        else:
+            assert all(len(open_files()) < 50 for _ in islice(batches, 0, None, 30))
+        wait_for(lambda: not open_files())
+    finally:
+        gc.enable()

@@ -94,8 +94,6 @@ class _Encoder:
             case bytes() | pa.Buffer():
                 self.data += memoryview(value)
                 return "", {"bytes": len(value)}
-            case Mapping():
-                return "mapping", list(value.items())
             case BitMap64():
                 return "positions", value.serialize()
             case pa.Field():
@@ -112,6 +110,9 @@ class _Encoder:
                 return "table", [list(value.schema), [c.combine_chunks() for c in value.columns]]
             case pa.Array():
                 return "array", _array_parts(value)
+            # Last, because the scalars of structs and maps are mappings too.
+            case Mapping():
+                return "mapping", list(value.items())
         raise TypeError(f"a file scan cannot hold a {type(value).__name__}")
 
 
