@@ -1,11 +1,20 @@
 """One percent of lineitem, all columns, beside the host libraries on the same files."""
 
+import os
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
+
 import pyarrow.parquet as pq
 
+import lakehouse_offload as lo
+from lakehouse_offload.ceph.class_install import CLASS_NAME
+from lakehouse_offload.ceph.connection import Connection, connect
 from tests.benchmarks import report
 from tests.benchmarks.contest import contest
 from tests.benchmarks.meter import median, spread
-from tests.benchmarks.queries import ONE_PERCENT
+from tests.benchmarks.queries import ONE_PERCENT, first_lineitems
 
 _HOSTS = {"auto": "pyiceberg", "auto, Delta": "deltalake"}
 _STORES = {"cephfs": "CephFS", "s3": "RGW"}
@@ -37,8 +46,56 @@ def run(lab, runs):
                 ["Offloaded against", "Less client CPU", "Fewer bytes", "Share of all CPU"], ratios
             ),
             f"Padding is {_padding(lab.tpch_table()):.1%} of the restriped files.\n",
+            _per_row_group(lab, runs),
         ]
     )
+
+
+def _per_row_group(lab, runs):
+    (folder := lab.cluster.cephfs / "small_objects").mkdir(exist_ok=True)
+    os.setxattr(folder, "ceph.dir.layout", b"stripe_unit=65536 stripe_count=1 object_size=65536")
+    rows = first_lineitems(lab, 2_000_000)
+    table = lab.append("bench.small_objects", [rows[:0]], root=folder)
+    (table := lo.offload(table, {"offload.mode": "always"})).append(rows)
+    count, ours, bare = row_group_costs(table, runs)
+    cells = [count, f"{ours * 1e3:.3f}", f"{bare * 1e3:.3f}", report.times(ours / bare)]
+    return report.table(
+        ["Row groups of 64 KiB", "Client CPU ms for each", "A bare RADOS call's", "Ratio"], [cells]
+    )
+
+
+def row_group_costs(table, runs):
+    """Return the number of row groups, and this process's CPU seconds for each: in a scan, and
+    when as many threads send the same requests through the binding and drop the replies."""
+    calls, execute = {}, Connection.execute
+
+    def record(connection, target, method, request, room):
+        calls[target] = request
+        return execute(connection, target, method, request, room)
+
+    def scan():
+        table.scan(ONE_PERCENT.where_text()).to_arrow()
+
+    with patch.object(Connection, "execute", record):
+        scan()
+    settings, first = table.offload_settings, next(iter(calls))
+
+    def send(some):
+        with connect(settings).ioctx(first.pool, first.namespace) as context:
+            for target, request in some:
+                context.execute(target.name, CLASS_NAME, "scan", request, 64 << 10)
+
+    def send_all():
+        with ThreadPoolExecutor(threads := settings.threads) as pool:
+            list(pool.map(send, (list(calls.items())[at::threads] for at in range(threads))))
+
+    def cost(work):
+        started = time.process_time()
+        work()
+        return (time.process_time() - started) / len(calls)
+
+    costs = [(cost(scan), cost(send_all)) for _ in range(runs)]
+    return len(calls), *map(statistics.median, zip(*costs, strict=True))
 
 
 def _padding(stored):

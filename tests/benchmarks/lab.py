@@ -89,10 +89,10 @@ class Lab:
             self._tables[identifier] = stored
         return self._tables[identifier]
 
-    def append(self, identifier, parts, store="cephfs"):
+    def append(self, identifier, parts, store="cephfs", root=None):
         """Create a table with plain pyiceberg, with a data file or more for each part."""
         self.network.shape("unshaped")
-        root = "s3://lake" if store == "s3" else self.cluster.cephfs
+        root = root or ("s3://lake" if store == "s3" else self.cluster.cephfs)
         first = next(parts := iter(parts))
         table = self._catalog.create_table(
             identifier, first.schema, location=f"{root}/{identifier}"
@@ -101,7 +101,7 @@ class Lab:
             table.transaction() as transaction,
             transaction.update_snapshot().fast_append() as append,
         ):
-            for part in chain([first], parts):
+            for part in filter(len, chain([first], parts)):
                 for file in _dataframe_to_data_files(transaction.table_metadata, part, table.io):
                     append.append_data_file(file)
         return table

@@ -83,12 +83,12 @@ def stored_table(lab, name, aligned, store="cephfs"):
     return lab.table(name, lambda: _PARTS[name](lab), aligned, store)
 
 
-def _lineitem(lab, rows):
+def first_lineitems(lab, rows):
     return next(parts_of(lab.tpch())).slice(0, rows).combine_chunks()
 
 
 def _nested(lab):
-    rows = _lineitem(lab, 2_000_000)
+    rows = first_lineitems(lab, 2_000_000)
 
     def struct(**names):
         return pa.StructArray.from_arrays(
@@ -107,7 +107,7 @@ def _nested(lab):
 
 
 def _small_files(lab):
-    rows = _lineitem(lab, 1_000_000)
+    rows = first_lineitems(lab, 1_000_000)
     return (rows.slice(start, 1_000) for start in range(0, len(rows), 1_000))
 
 
