@@ -17,6 +17,8 @@ class RangeError(NativeError): ...
 class Exported:
     """Arrow data for `pyarrow.record_batch`, or its schema for `pyarrow.schema`."""
 
+    num_rows: int
+
     def __arrow_c_schema__(self) -> object: ...
     def __arrow_c_array__(self, requested_schema: object = None) -> tuple[object, object]: ...
 
@@ -191,11 +193,15 @@ class Reply:
     message: str
     next_row: int
     cpu_micros: int
-    unpacked_bytes: int
+    few_rows: Exported | None
+    """The whole payload, if it was one small batch. Else the payload is an Arrow IPC stream."""
     payload_offset: int
     features: list[str]
 
     def __init__(self, reply: bytes) -> None: ...
+
+def merge_batches(batches: Sequence[Exported]) -> list[Exported]:
+    """The same rows, with each run of batches that have one schema as one batch."""
 
 class AlignedWriter:
     """Turns batches into the bytes of Parquet files in which no row group crosses an object."""

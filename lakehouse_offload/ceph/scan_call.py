@@ -2,6 +2,7 @@
 
 import errno
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -26,7 +27,6 @@ REQUEST_TOO_LARGE = NotOffloadableError(f"{_REFUSALS['TooLarge'][0]} (the filter
 # The binding allocates the room for a reply in advance. Less is cheaper, and nearly always enough.
 _SMALL_ROOM_BYTES = 16 << 20
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
-_ZSTD = pa.Codec("zstd")
 
 
 class BusyError(NotOffloadableError):
@@ -34,7 +34,8 @@ class BusyError(NotOffloadableError):
 
 
 class Answer(NamedTuple):
-    batches: list[pa.RecordBatch]
+    batches: Sequence[pa.RecordBatch | _native.Exported]
+    """A batch of a few rows is still native, so that it can be merged with others."""
     next_row: int | None
     """Where to continue, if the row group is not finished."""
     size_bytes: int
@@ -55,13 +56,13 @@ def call_scan(
             raise
         reply, data = call_worker(connection, target, request)
     seconds = time.perf_counter() - started
-    try:
-        payload = pa.py_buffer(data).slice(reply.payload_offset)
-        if reply.unpacked_bytes:
-            payload = _ZSTD.decompress(payload, reply.unpacked_bytes)
-        batches = list(pa.ipc.open_stream(payload, options=_ONE_THREAD)) if payload.size else []
-    except (pa.ArrowException, OSError) as error:
-        raise NotOffloadableError("an OSD's reply cannot be read", _UPGRADE) from error
+    batches = [reply.few_rows] if reply.few_rows else []
+    if not batches and reply.payload_offset < len(data):
+        try:
+            payload = pa.py_buffer(data).slice(reply.payload_offset)
+            batches = list(pa.ipc.open_stream(payload, options=_ONE_THREAD))
+        except (pa.ArrowException, OSError) as error:
+            raise NotOffloadableError("an OSD's reply cannot be read", _UPGRADE) from error
     next_row = reply.next_row if reply.status == "More" else None
     return Answer(batches, next_row, len(data), seconds, reply.cpu_micros / 1e6)
 
@@ -80,12 +81,14 @@ def call_worker(
         reply = _native.Reply(data)
     except _native.NativeError as error:
         raise NotOffloadableError("an OSD's reply cannot be read", _UPGRADE) from error
-    if reply.status == "Busy":
+    if (status := reply.status) == "Done":
+        return reply, data
+    if status == "Busy":
         raise BusyError("the OSD was busy")
-    if reply.status == "Overflow":
+    if status == "Overflow":
         raise OutOfRangeError(reply.message)
-    if reply.status in _REFUSALS:
-        reason, remedy = _REFUSALS[reply.status]
+    if status in _REFUSALS:
+        reason, remedy = _REFUSALS[status]
         message = f"{reason} ({reply.message})" if reply.message else reason
         raise NotOffloadableError(message, remedy)
     return reply, data

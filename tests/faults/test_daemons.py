@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
+from lakehouse_offload.ceph.connection import Connection
 from lakehouse_offload.doctor.doctor import examine
 from lakehouse_offload.settings import Settings
 from tests.lakes import DeltaLake, numbered
@@ -72,6 +73,28 @@ def test_a_frozen_osd_that_is_never_marked_down(victim, copied):
         assert (found.outcome, found.detail) == ("failed", "does not answer")
     finally:
         victim.ceph("osd", "unset", "nodown")
+
+
+@pytest.mark.filterwarnings("ignore::lakehouse_offload.OffloadWarning")
+def test_only_the_osd_that_timed_out_is_set_aside(victim, copied, monkeypatch):
+    copied.scan(timeout=2)
+    called, execute = [], Connection.execute
+
+    def record(connection, target, *arguments):
+        called.append(connection.osd_of(target))
+        return execute(connection, target, *arguments)
+
+    victim.ceph("osd", "set", "nodown")
+    try:
+        victim.processes()["osd.1"].suspend()
+        monkeypatch.setattr(Connection, "execute", record)
+        profile = copied.scan(timeout=2, window=2)
+    finally:
+        victim.ceph("osd", "unset", "nodown")
+    assert 1 <= called.count(1) <= 2
+    assert profile.reasons["an OSD did not answer in time"] > 5
+    assert profile.row_groups_offloaded > copied.row_groups / 3
+    assert any(one.side == "offloaded" for one in profile.decisions[-12:])
 
 
 def test_the_monitor_is_down(victim, on_cephfs, tmp_path):

@@ -4,6 +4,7 @@ import gc
 import os
 import time
 import warnings
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import lakehouse_offload as lo
+from lakehouse_offload.ceph.connection import Connection, connect
 from lakehouse_offload.formats.parquet.source import ParquetSource
 from lakehouse_offload.model.predicate import TRUE, Compare, In, IsNull, all_of, any_of
 from lakehouse_offload.scan.run.executor import Scan
@@ -215,7 +217,8 @@ def test_files_close_without_the_cycle_collector(tmp_path, rows, mode, ending):
     try:
         batches = Scan(source, source.columns, limit=25 if ending == "limit" else None).batches()
         if ending == "dropped":
-            assert next(batches) and open_files()
+            next(batches)
+            assert open_files()
             del batches
         elif ending == "failed":
             # The error, which is still held, refers to the scan's frames.
@@ -226,3 +229,31 @@ def test_files_close_without_the_cycle_collector(tmp_path, rows, mode, ending):
         wait_for(lambda: not open_files())
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("given", "osds", "window"), [(None, 3, 8), (None, 100, 200), (2, 100, 2)])
+def test_the_window_grows_with_the_cluster(source, monkeypatch, given, osds, window):
+    opened = source("always")
+    opened.settings = replace(opened.settings, window=given)
+    assert connect(opened.settings).osd_count() == 3
+    in_flight, seen, execute = [], [], Connection.execute
+
+    def slowly(*arguments):
+        in_flight.append(None)
+        seen.append(len(in_flight))
+        time.sleep(0.03)
+        try:
+            return execute(*arguments)
+        finally:
+            in_flight.pop()
+
+    monkeypatch.setattr(Connection, "osd_count", lambda _: osds)
+    monkeypatch.setattr(Connection, "execute", slowly)
+    assert scanned(opened, RARE)[1].row_groups_offloaded == GROUPS
+    assert min(window, 9) <= max(seen) <= window
+
+
+def test_small_replies_reach_a_table_as_few_batches_in_order(source, rows):
+    found, profile = scanned(source("always"), RARE)
+    assert found.equals(rows.filter(pc.field("chance") < 10))
+    assert (profile.row_groups_offloaded, found["id"].num_chunks) == (GROUPS, 1)

@@ -19,6 +19,11 @@ impl From<Schema> for Exported {
 
 #[pymethods]
 impl Exported {
+    #[getter]
+    fn num_rows(&self) -> usize {
+        self.0.num_rows()
+    }
+
     fn __arrow_c_schema__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCapsule>> {
         let schema = guarded(|| Ok(FFI_ArrowSchema::try_from(self.0.schema_ref().as_ref())?))?;
         PyCapsule::new_with_value(py, schema, c"arrow_schema")

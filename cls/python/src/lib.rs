@@ -9,6 +9,7 @@ mod input;
 mod keys;
 mod plan;
 mod reduce;
+mod reply;
 mod request;
 mod rows;
 mod scan;
@@ -60,6 +61,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<request::Projection>()?;
     module.add_class::<request::Positions>()?;
     module.add_class::<scan::RowGroupScan>()?;
-    module.add_class::<scan::Reply>()?;
+    module.add_class::<reply::Reply>()?;
+    module.add_function(wrap_pyfunction!(reply::merge_batches, module)?)?;
     module.add_class::<writer::AlignedWriter>()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use offload_protocol::{Chunk, Request};
 use pyo3::prelude::*;
@@ -17,8 +17,8 @@ use crate::scan::RowGroupScan;
 
 /// What the row groups that are left with the same tests have in common.
 pub struct Shared {
-    /// It has no chunks and no rows.
-    pub request: Request,
+    /// Each row group fills in its own chunks and rows.
+    pub request: Mutex<Request>,
     pub request_bytes: usize,
     pub residual: Py<PyAny>,
     selectivity: f64,
@@ -63,7 +63,8 @@ pub fn plan_row_groups<'py>(
             if dead_rows >= row_count {
                 return Ok(None);
             }
-            let chunks = footer.parsed.chunks(index, &projection.roots, &shared.request)?;
+            let chunks =
+                footer.parsed.chunks(index, &projection.roots, &*shared.request.lock()?)?;
             let output = footer.parsed.chunks(index, &projection.roots, &unfiltered)?;
             let total = |chunks: &[Chunk], size: fn(&Chunk) -> u64| {
                 chunks.iter().map(size).fold(0, u64::saturating_add)
@@ -98,7 +99,7 @@ impl Shared {
         let mut request = Request { conjuncts: unwrapped(&conjuncts), ..unfiltered.clone() };
         Ok(Some(Arc::new(Self {
             request_bytes: request.encode().len(),
-            request,
+            request: Mutex::new(request),
             selectivity: residual.getattr("selectivity")?.extract()?,
             residual: residual.unbind(),
         })))

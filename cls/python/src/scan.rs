@@ -3,16 +3,16 @@
 use std::sync::{Arc, Mutex};
 
 use offload_kernel::Scan;
-use offload_protocol::{self as protocol, Chunk, Request};
+use offload_protocol::{Chunk, Request};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use roaring::RoaringBitmap;
 
 use crate::arrow::Exported;
+use crate::guarded;
 use crate::input::with_input;
 use crate::plan::Shared;
 use crate::request::variant;
-use crate::{NativeError, guarded};
 
 #[pyclass(frozen)]
 #[derive(Clone)]
@@ -86,15 +86,21 @@ impl RowGroupScan {
         only_count: bool,
     ) -> PyResult<Bound<'py, PyBytes>> {
         let compression = variant(compression)?;
-        let mut request =
-            Request { first_row, limit, max_reply_bytes, compression, ..self.request() };
-        if only_count {
-            request.projection.output_count = 0;
-        }
-        for chunk in &mut request.chunks {
-            chunk.offset = chunk.offset.saturating_add_signed(shift);
-        }
-        Ok(PyBytes::new(py, &request.encode()))
+        let encoded = guarded(|| {
+            // Filled in where it lies: copying a wide projection would cost more than encoding it.
+            let request = &mut *self.shared.request.lock()?;
+            self.fill(request, first_row, self.row_count, limit);
+            (request.max_reply_bytes, request.compression) = (max_reply_bytes, compression);
+            for chunk in &mut request.chunks {
+                chunk.offset = chunk.offset.saturating_add_signed(shift);
+            }
+            let output_count = request.projection.output_count;
+            request.projection.output_count = if only_count { 0 } else { output_count };
+            let encoded = request.encode();
+            request.projection.output_count = output_count;
+            Ok(encoded)
+        })?;
+        Ok(PyBytes::new(py, &encoded))
     }
 
     #[pyo3(signature = (read, *, first_row, end_row, limit))]
@@ -106,16 +112,18 @@ impl RowGroupScan {
         end_row: u64,
         limit: Option<u64>,
     ) -> PyResult<LocalScan> {
-        let request = Request { first_row, end_row, limit, ..self.request() };
+        let mut request = guarded(|| Ok(self.shared.request.lock()?.clone()))?;
+        self.fill(&mut request, first_row, end_row, limit);
         let scan = with_input(py, read, |input| Scan::start(&request, input))?;
         Ok(LocalScan(Mutex::new(scan)))
     }
 }
 
 impl RowGroupScan {
-    fn request(&self) -> Request {
-        let (chunks, deleted) = (self.chunks.clone(), self.deleted.clone());
-        Request { chunks, deleted, end_row: self.row_count, ..self.shared.request.clone() }
+    fn fill(&self, request: &mut Request, first_row: u64, end_row: u64, limit: Option<u64>) {
+        request.chunks.clone_from(&self.chunks);
+        request.deleted.clone_from(&self.deleted);
+        (request.first_row, request.end_row, request.limit) = (first_row, end_row, limit);
     }
 }
 
@@ -130,45 +138,5 @@ impl LocalScan {
 
     fn __next__(&self, py: Python) -> PyResult<Option<Exported>> {
         py.detach(|| guarded(|| Ok(self.0.lock()?.next_batch()?.map(Exported))))
-    }
-}
-
-#[pyclass(frozen, get_all)]
-pub struct Reply {
-    version: u16,
-    status: String,
-    message: String,
-    next_row: u64,
-    cpu_micros: u64,
-    unpacked_bytes: u32,
-    payload_offset: usize,
-    features: Vec<String>,
-}
-
-#[pymethods]
-impl Reply {
-    #[new]
-    fn new(bytes: &[u8]) -> PyResult<Self> {
-        let (reply, payload_offset) = protocol::Reply::decode(bytes)
-            .ok_or_else(|| NativeError::new_err("the reply is malformed"))?;
-        let protocol::Reply {
-            version,
-            status,
-            message,
-            next_row,
-            cpu_micros,
-            unpacked_bytes,
-            features,
-        } = reply;
-        Ok(Self {
-            version,
-            status: format!("{status:?}"),
-            message,
-            next_row,
-            cpu_micros,
-            unpacked_bytes,
-            payload_offset,
-            features: features.unwrap_or_default(),
-        })
     }
 }

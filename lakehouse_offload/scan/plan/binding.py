@@ -15,6 +15,8 @@ from lakehouse_offload.scan.plan.filters import ipc_bytes, kernel_filter
 from lakehouse_offload.scan.plan.footer import ParquetFile, decoding
 from lakehouse_offload.scan.plan.resolution import Resolver, Siblings
 
+_LARGE_TYPE_IDS = {kind.id for kind in SMALL_LAYOUTS}
+
 
 class Binding:
     """The kernel's columns are the output, then any others that the predicate tests."""
@@ -80,8 +82,14 @@ class Binding:
         return bounds
 
 
-def in_file_layout(columns: Sequence[Column], written: Sequence[pa.Field]) -> list[Column]:
+def in_file_layout(columns: Sequence[Column], parquet: ParquetFile) -> Sequence[Column]:
     """Return the columns with 32-bit offsets wherever the file's writer had them."""
+    if any(column.children or column.type.id in _LARGE_TYPE_IDS for column in columns):
+        return _each_like(columns, list(parquet.written_schema))
+    return columns
+
+
+def _each_like(columns: Sequence[Column], written: Sequence[pa.Field]) -> list[Column]:
     siblings = Siblings(written)
     matches = (siblings.find(column) for column in columns)
     return [
@@ -93,13 +101,13 @@ def in_file_layout(columns: Sequence[Column], written: Sequence[pa.Field]) -> li
 def _like(column: Column, written: pa.DataType) -> Column:
     kind, fields = column.type, child_fields(written)
     if isinstance(kind, pa.StructType):
-        return column.with_children(in_file_layout(column.children, fields))
+        return column.with_children(_each_like(column.children, fields))
     if column.children and len(column.children) == len(fields):
         if isinstance(kind, pa.LargeListType) and not isinstance(written, pa.LargeListType):
             column = replace(column, field=column.field.with_type(pa.list_(kind.value_field)))
         pairs = zip(column.children, fields, strict=True)
         return column.with_children([_like(child, field.type) for child, field in pairs])
-    if kind in SMALL_LAYOUTS and storage_type(written) == SMALL_LAYOUTS[kind]:
+    if kind.id in _LARGE_TYPE_IDS and storage_type(written) == SMALL_LAYOUTS[kind]:
         return replace(column, field=column.field.with_type(SMALL_LAYOUTS[kind]))
     return column
 

@@ -20,11 +20,11 @@ from lakehouse_offload.storage.files import StoredFile
 
 _CACHE_BYTES = 48 << 20
 _TRAILER_BYTES = 8
-# A small file's footer fits in this, which saves a round trip. A large file can afford a second.
-_TAIL_BYTES = 16 << 10
+# Reading about a thousandth of a file, within these limits, usually saves a second round trip.
+_LEAST_TAIL_BYTES, _MOST_TAIL_BYTES = 16 << 10, 128 << 10
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RowGroup:
     index: int
     first_row: int
@@ -96,7 +96,7 @@ def open_parquet_file(file: StoredFile) -> ParquetFile:
 
 def read_footer(file: StoredFile) -> bytes:
     """Return the Thrift of a file's footer."""
-    size = min(file.size, _TAIL_BYTES)
+    size = min(file.size, max(file.size >> 10, _LEAST_TAIL_BYTES), _MOST_TAIL_BYTES)
     tail = file.read(file.size - size, size)
     if tail.endswith(b"PARE"):
         raise UnsupportedError(f"{file.location} is encrypted; Parquet encryption is not supported")

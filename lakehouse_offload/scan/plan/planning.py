@@ -107,7 +107,7 @@ class Bindings:
             if (binding := self._known.get(key)) is None:
                 output: Sequence[Column] = scan.output
                 if scan.follow_file_layout:
-                    output = in_file_layout(output, list(parquet.written_schema))
+                    output = in_file_layout(output, parquet)
                 binding = Binding(parquet, columns, output, tested, partition_paths)
                 self._known[key] = binding
             return binding

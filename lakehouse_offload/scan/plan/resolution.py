@@ -1,7 +1,6 @@
 """Finds the columns of the schema being read among the fields of one file's schema."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -32,8 +31,7 @@ class Origin(NamedTuple):
     children: Sequence["Origin"] = ()
 
 
-@dataclass(frozen=True)
-class StoredField:
+class StoredField(NamedTuple):
     """A field of a file, with its place among its siblings and the number of its first leaf."""
 
     field: pa.Field
@@ -127,6 +125,14 @@ class Resolver:
                     f"{self._parquet.location} lacks the required column {'.'.join(path)!r}"
                 )
             return Origin("Constant", constant=self._constant(path, column))
+        leaf, is_same = (
+            stored.first_leaf,
+            stored.field.type == target and not pa.types.is_nested(target),
+        )
+        # Nearly every column of a wide table is this simple.
+        if is_same and column.dialect != "pyarrow" and not self._is_legacy[leaf]:
+            self.leaves[path] = self.unconverted_leaves[path] = leaf
+            return Origin("Leaf", stored.field.name, (leaf - base,))
         if not nest_alike(stored.field.type, target):
             return self._converted(column, stored, path, base)
         siblings = stored.children()
@@ -143,7 +149,7 @@ class Resolver:
         # A map cannot be decoded without both of its sides, nor anything without some leaf.
         constant = [child.kind == "Constant" for child in children]
         needs_shape = all(constant) if is_struct else any(constant)
-        leaves = [leaf - base for leaf in stored.leaves_for_shape()] if needs_shape else []
+        leaves = [one - base for one in stored.leaves_for_shape()] if needs_shape else []
         kind = "Struct" if is_struct else "List" if is_list(target) else "Map"
         return Origin(kind, stored.field.name, leaves, children=children)
 

@@ -23,9 +23,10 @@ from lakehouse_offload.scan.plan.file_scan import FileScan, check_limits
 from lakehouse_offload.scan.plan.open_file import OpenFile
 from lakehouse_offload.scan.plan.planning import Bindings, LiveFile, file_bounds, live_files
 from lakehouse_offload.scan.profiling import Profile, Recorder
+from lakehouse_offload.scan.reduce.aggregation import Aggregation
 from lakehouse_offload.scan.reduce.reduction import Reduction
 from lakehouse_offload.scan.run.pipeline import Workers
-from lakehouse_offload.scan.run.row_groups import RowGroupRunner
+from lakehouse_offload.scan.run.row_groups import Piece, RowGroupRunner, as_batches
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import MemoryFile
 
@@ -298,18 +299,23 @@ class Run:
 
     def _scanned(self, work: Iterable[tuple[OpenFile, RowGroupScan]]) -> Iterator[pa.RecordBatch]:
         runner, streaming = self._runner, self._streaming
+        waits_for_all = not streaming or isinstance(self._reduction, Aggregation)
+        merges = waits_for_all and not self._may_stop_early
 
-        def start(item: tuple[OpenFile, RowGroupScan]) -> tuple[OpenFile, Iterable[pa.RecordBatch]]:
+        def start(item: tuple[OpenFile, RowGroupScan]) -> tuple[OpenFile, Iterable[Piece]]:
             """Scan a row group, or as much of it as a streaming scan may hold."""
-            batches = runner.batches(*item)
+            batches = runner.pieces(*item)
             if key_filter := item[0].key_filter:
-                batches = key_filter.apply(batches)
+                batches = key_filter.apply(as_batches(batches))
+            elif not merges:
+                batches = as_batches(batches)
             if not streaming:
                 return item[0], list(batches)
             ready, size = [], 0
             for batch in batches:
                 ready.append(batch)
-                if (size := size + batch.get_total_buffer_size()) >= _PIECE_BYTES:
+                size += batch.get_total_buffer_size() if isinstance(batch, pa.RecordBatch) else 0
+                if size >= _PIECE_BYTES:
                     return item[0], chain(ready, batches)
             return item[0], ready
 
@@ -331,4 +337,5 @@ class Run:
             weigh=weigh,
             max_weight=runner.osds.window * _BYTES_PER_CALL if streaming else _FETCH_BYTES,
         )
-        return chain.from_iterable(batches for _, batches in self._closing_files(results))
+        pieces = chain.from_iterable(batches for _, batches in self._closing_files(results))
+        return as_batches(pieces, merge=True) if merges else pieces

@@ -39,15 +39,20 @@ class OsdScheduler:
         self._widen(settings.window or DEFAULT_WINDOW)
         self._is_sized = settings.window is not None
         self._answers = 0
+        self._call_seconds = 0.0
         self._set_aside: dict[int | None, CephError] = {}
         """OSDs that timed out. None stands for all that the monitors would not name."""
 
     def scan(self, extent: Extent, request: bytes, likely_bytes: float) -> Answer:
-        return self._send(call_scan, extent.object, request, likely_bytes)
+        answer = self._send(call_scan, extent.object, request, likely_bytes)
+        self._call_seconds = answer.cpu_seconds
+        return answer
 
     def pauses(self, patience_seconds: float) -> Iterator[bool]:
         """Each step waits for a busy OSD, longer than the last, until patience runs out."""
-        pause, give_up_at = _FIRST_RETRY_SECONDS, time.monotonic() + patience_seconds
+        # A worker is unlikely to come free in less time than a call takes.
+        pause = min(max(self._call_seconds, _FIRST_RETRY_SECONDS), _LONGEST_RETRY_SECONDS)
+        give_up_at = time.monotonic() + patience_seconds
         while time.monotonic() < give_up_at and not self.stopped.wait(pause):
             yield True
             pause = min(2 * pause, _LONGEST_RETRY_SECONDS)

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -46,7 +47,8 @@ class Workers:
     def __init__(self, count: Callable[[], int]) -> None:
         self._count = count
         self._pool = ThreadPoolExecutor(_MOST_THREADS, "lakehouse-offload")
-        self._lock = threading.Lock()
+        # Re-entrant, because the collector may stop an abandoned scan on one of its own threads.
+        self._lock = threading.RLock()
         self._queue: deque[_Job[Any, Any]] = deque()
         self._running = 0
 
@@ -94,23 +96,29 @@ class Workers:
 
     def stop(self) -> None:
         """Jobs that are running are not waited for: a frozen OSD must not hold up an interrupt."""
-        self._queue.clear()
+        with self._lock:
+            self._queue.clear()
         self._pool.shutdown(wait=False)
 
     def _submit(self, job: _Job[Any, Any]) -> None:
         with self._lock:
             self._queue.append(job)
-            if self._running >= self._count():
-                return
+            self._add_thread(self._count())
+
+    def _add_thread(self, most: int) -> None:
+        if self._queue and self._running < most:
+            self._pool.submit(self._work)
             self._running += 1
-        self._pool.submit(self._work)
 
     def _work(self) -> None:
         while True:
             with self._lock:
-                try:
-                    job = self._queue.popleft()
-                except IndexError:
+                if not self._queue or self._running > (most := self._count()):
                     self._running -= 1
                     return
+                job = self._queue.popleft()
+                # The pool refuses once Python is exiting, and then this thread goes on alone.
+                if self._running < most:
+                    with suppress(RuntimeError):
+                        self._add_thread(most)
             job.run()

@@ -36,6 +36,7 @@ _ZSTD_TO_LZ4 = 0.65
 _LINK_BYTES_PER_SECOND = 10e9 / 8
 # Smaller reads show latency, and the bursts that a shaper allows, rather than speed.
 _TELLING_BYTES = 1 << 20
+_UNPROBED_BYTES = 4 << 20
 
 
 class Cost(NamedTuple):
@@ -101,6 +102,9 @@ class Policy:
         Statistics overestimate them where values are skewed, and a count costs a round trip."""
         residual = group.residual
         is_guess = residual.conjuncts and not (residual.is_reduced or self._matches.guessed)
+        # The page index has already bounded the matches.
+        if residual.lookups and group.live_rows < group.row_count:
+            return False
         return bool(is_guess) and limit is None and not self.has_large_request(group)
 
     def has_large_request(self, group: RowGroupScan) -> bool:
@@ -114,8 +118,10 @@ class Policy:
             if not insist:
                 most = _WORTHWHILE * stored
                 ways = [w for w in ways if self._corrected(w, guesses[w]).traffic_bytes < most]
-                # Only reads of chunks show the link's speed, so a scan begins with some.
-                ways = ["Chunks", *(ways if self._chunk_bytes >= _TELLING_BYTES else ())]
+                # Only reads of chunks show the link's speed, so a long scan makes some.
+                traffic = sum(cost.traffic_bytes for cost in self._planned.values())
+                must_probe = self._chunk_bytes < _TELLING_BYTES and traffic > _UNPROBED_BYTES
+                ways = ["Chunks", *(() if must_probe else ways)]
             way = ways[0]
             if len(ways) > 1:
                 way = min(ways, key=lambda way: self._finish(way, guesses[way], window))

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -27,6 +27,28 @@ _BUSY_PATIENCE_SECONDS = 0.25
 _MANY_ROWS = NotOffloadableError("so many rows match that the stored chunks are cheaper to send")
 _LARGE_REQUEST = NotOffloadableError("the request is so large that the stored chunks cost less")
 _COUNTING = Choice("Plain", 0)
+# Each is a few megabytes at most, and usually a few kilobytes.
+_MERGED_REPLIES = 64
+
+Piece = pa.RecordBatch | _native.Exported
+"""Some rows. A reply of a few is still native: see `as_batches`."""
+
+
+def as_batches(pieces: Iterable[Piece], merge: bool = False) -> Iterator[pa.RecordBatch]:
+    """Hand pieces to pyarrow, whose cost for each column of a batch is that of many rows.
+
+    With `merge`, small replies are held back until they can be handed over together.
+    """
+    held: list[_native.Exported] = []
+    for piece in pieces:
+        if is_small := isinstance(piece, _native.Exported):
+            held.append(piece)
+        if held and not (merge and is_small and len(held) < _MERGED_REPLIES):
+            yield from map(pa.record_batch, _native.merge_batches(held))
+            held = []
+        if not is_small:
+            yield piece
+    yield from map(pa.record_batch, _native.merge_batches(held))
 
 
 @dataclass(slots=True)
@@ -77,7 +99,7 @@ class RowGroupRunner:
         lead = self._fewest_threads + self._offloaded - self._local
         return max(self._fewest_threads, min(self.osds.window, lead))
 
-    def batches(self, file: OpenFile, whole: RowGroupScan) -> Iterator[pa.RecordBatch]:
+    def pieces(self, file: OpenFile, whole: RowGroupScan) -> Iterator[Piece]:
         if file.scan.content is not None:
             for batch in file.scan_here(whole, 0, file.scan.limit, file.stored.read):
                 self._recorder.add(rows=batch.num_rows)
@@ -138,7 +160,7 @@ class RowGroupRunner:
         policy, limit = self.policy, file.scan.limit
         trip = _Trip(file, group, place, policy.clear_win(group, limit))
         if not trip.choice and may_call and not self._insists and policy.wants_count(group, limit):
-            matches = sum(map(len, self._in_osd(trip, place, _COUNTING)))
+            matches = sum(piece.num_rows for piece in self._in_osd(trip, place, _COUNTING))
             trip.next_row = trip.rows = 0
             trip.call_seconds = 0.0
             if trip.refusal:
@@ -152,14 +174,14 @@ class RowGroupRunner:
                 trip.refusal = _LARGE_REQUEST if is_request else _MANY_ROWS
         return trip
 
-    def _in_osd(self, trip: _Trip, extent: Extent, choice: Choice) -> Iterator[pa.RecordBatch]:
+    def _in_osd(self, trip: _Trip, extent: Extent, choice: Choice) -> Iterator[Piece]:
         """Stop at the first failure, which becomes the trip's refusal."""
         patience = 0.0 if choice.guess else _BUSY_PATIENCE_SECONDS
         if self._insists:
             patience = self._settings.timeout_seconds
-        pauses = None
+        request, pauses = b"", None
         while (limit := trip.rows_left) != 0:
-            request = trip.group.encode(
+            request = request or trip.group.encode(
                 extent.shift, trip.next_row, limit, _REPLY_BYTES, choice.way, choice is _COUNTING
             )
             trip.bytes_sent += len(request)
@@ -171,7 +193,7 @@ class RowGroupRunner:
                     continue
                 trip.refusal = as_value(failure)
                 return
-            pauses = None
+            request, pauses = b"", None
             trip.bytes_received += answer.size_bytes
             trip.call_seconds += answer.seconds
             trip.storage_cpu_seconds += answer.cpu_seconds

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from uuid import UUID
 
 import pyarrow as pa
@@ -79,6 +80,9 @@ def with_field_ids(column: Column) -> Column:
 
 
 def _children(kind: IcebergType) -> Sequence[NestedField]:
+    # Much faster than the checks below, which go through pydantic.
+    if type(kind) not in _CONTAINERS:
+        return ()
     if isinstance(kind, ListType):
         return [kind.element_field]
     if isinstance(kind, MapType):
@@ -93,7 +97,7 @@ def _column(field: NestedField, names: Mapping[int, Sequence[str]], depth: int) 
     if (container := _CONTAINERS.get(type(field.field_type))) is not None:
         kind = nested_type(container, [child.field for child in children])
     else:
-        kind = schema_to_pyarrow(field.field_type)
+        kind = _arrow_type(field.field_type)
     default = field.initial_default
     if default is not None:
         default = pa.scalar(default.bytes if isinstance(default, UUID) else default, kind)
@@ -105,6 +109,11 @@ def _column(field: NestedField, names: Mapping[int, Sequence[str]], depth: int) 
         default,
         children,
     )
+
+
+@lru_cache(256)
+def _arrow_type(primitive: IcebergType) -> pa.DataType:
+    return schema_to_pyarrow(primitive)
 
 
 def _primitives(

@@ -1,0 +1,92 @@
+"""The policy against a model of a cluster, in which every cost is known."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import pytest
+
+from lakehouse_offload.scan.run.policy import Cost, Policy
+
+STORED, DECODED, ROWS = 4e6, 20e6, 100_000
+
+
+def row_group(share, request_bytes=2_000):
+    return SimpleNamespace(
+        residual=SimpleNamespace(conjuncts=["a test"], is_reduced=False, lookups=()),
+        row_count=ROWS,
+        live_rows=ROWS,
+        likely_matches=share * ROWS,
+        request_bytes=request_bytes,
+        stored_bytes=STORED,
+        output_stored_bytes=STORED,
+        output_decoded_bytes=DECODED,
+    )
+
+
+@dataclass
+class Site:
+    osds: int = 100
+    cores: int = 2
+    gigabits: float = 100
+    osd_slowness: float = 1
+    client_slowness: float = 1
+
+    def cost(self, way, share):
+        """No figure here is the policy's own guess."""
+        if way == "Chunks":
+            return Cost(STORED, 0.020 * self.client_slowness, 0)
+        size, pack, unpack = {"Plain": (1, 1, 0.3), "Lz4": (0.4, 2, 1), "Zstd": (0.25, 5, 2)}[way]
+        plain = share * DECODED
+        client = plain * (size + unpack) * 1e-9 * self.client_slowness
+        # Each OSD has one core for its two calls.
+        return Cost(size * plain, client, 2 * (0.012 + plain * pack * 1e-9) * self.osd_slowness)
+
+    def seconds(self, ways, share):
+        traffic, client, calls = map(sum, zip(*(self.cost(w, share) for w in ways), strict=True))
+        return max(traffic * 8e-9 / self.gigabits, client / self.cores, calls / (2 * self.osds))
+
+    def scan(self, share):
+        policy, group, ways = Policy(self.cores), row_group(share), []
+        for _ in range(300):
+            choice = policy.clear_win(group, None) or policy.weigh(
+                group, None, 2 * self.osds, False
+            )
+            ways.append(choice.way)
+            if choice.guess:
+                policy.observe_cost(choice.way, choice.guess, self.cost(choice.way, share))
+            if choice.way == "Chunks":
+                policy.link.bytes_per_second = self.gigabits / 8e-9
+        return ways
+
+
+SMALL = Site(osds=3, cores=16)
+
+
+@pytest.mark.parametrize(
+    ("site", "usual_way"),
+    [
+        (Site(), "Lz4"),
+        (Site(cores=16, gigabits=1), "Zstd"),
+        (Site(osd_slowness=200), "Chunks"),
+        (SMALL, "Chunks"),
+        (replace(SMALL, client_slowness=40), "Lz4"),
+    ],
+)
+def test_the_choice_follows_measured_costs(site, usual_way):
+    ways = site.scan(0.2)
+    assert Counter(ways).most_common(1)[0][0] == usual_way
+    best_alone = min(site.seconds([way] * len(ways), 0.2) for way in ("Chunks", "Lz4", "Zstd"))
+    assert site.seconds(ways, 0.2) <= 1.1 * best_alone
+
+
+def test_few_rows_are_always_offloaded_and_all_rows_never():
+    assert set(Site(osd_slowness=200).scan(0.01)) == {"Lz4"}
+    assert set(Site(client_slowness=40).scan(1.0)) == {"Chunks"}
+
+
+def test_a_request_counts_like_a_reply():
+    policy, group = Policy(cores=1), row_group(0.01, request_bytes=STORED)
+    assert not policy.clear_win(group, None)
+    assert not policy.wants_count(group, None)
+    assert policy.weigh(group, None, 200, insist=False).way == "Chunks"
