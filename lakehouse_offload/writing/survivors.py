@@ -6,13 +6,13 @@ groups that lose none are copied as they are stored.
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import BitMap64
 
-from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, not_true
+from lakehouse_offload.model.predicate import FALSE, Predicate, not_true
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.scan.plan.footer import RowGroup, open_parquet_file
 from lakehouse_offload.scan.run.executor import Scan
@@ -74,7 +74,7 @@ class Survivors:
     def _losses(self, groups: Sequence[RowGroup]) -> list[int]:
         """Return how many rows each row group loses, or nothing if that is not known."""
         deletes, source = deletes_of(self.task), self.writer.source
-        if deletes.survivors != TRUE:
+        if replace(deletes, positions=None):  # Rows that are deleted by value may lie anywhere.
             return []
         dead = deletes.positions or BitMap64()
         matches = count_by_row_group(source, self.task, len(groups), self.predicate, self.residual)

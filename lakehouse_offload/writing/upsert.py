@@ -4,7 +4,6 @@ Only the key columns of candidate files are read in full. They give the position
 rows, whose other columns are then picked out and compared. Memory follows the given rows.
 """
 
-import array
 import bisect
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,6 +17,7 @@ from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.model.columns import Column, Path
 from lakehouse_offload.model.predicate import FALSE, Predicate
 from lakehouse_offload.model.source import FileTask, Source
+from lakehouse_offload.model.values import bitmap_of
 from lakehouse_offload.scan.run.executor import Scan
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.conform import conformed
@@ -126,7 +126,7 @@ def _live_rows(
     source: Source, hits: Mapping[FileTask, _Hits], columns: Sequence[Column]
 ) -> list[pa.RecordBatch]:
     tasks = [
-        without(task, _bitmap(found.positions).flip(0, found.file_rows))
+        without(task, bitmap_of(found.positions).flip(0, found.file_rows))
         for task, found in hits.items()
     ]
     scan = Scan(SomeFiles(source, tasks), columns, follow_file_layout=True)
@@ -160,7 +160,7 @@ def _changed(
 def _positions(hits: Mapping[FileTask, _Hits], is_changed: pa.Array) -> dict[FileTask, BitMap64]:
     positions = {}
     for task, found in hits.items():
-        replaced = _bitmap(found.positions.filter(is_changed.take(found.keys)))
+        replaced = bitmap_of(found.positions.filter(is_changed.take(found.keys)))
         if replaced and (live := replaced - (deletes_of(task).positions or BitMap64())):
             positions[task] = live
     return positions
@@ -169,10 +169,3 @@ def _positions(hits: Mapping[FileTask, _Hits], is_changed: pa.Array) -> dict[Fil
 def _mask(numbers: pa.ChunkedArray, length: int) -> pa.Array:
     """Return `length` booleans that are true at `numbers`."""
     return pc.inverse_permutation(numbers.combine_chunks(), max_index=length - 1).is_valid()
-
-
-def _bitmap(positions: pa.Array) -> BitMap64:
-    words = array.array("Q")
-    if len(positions):
-        words.frombytes(positions.buffers()[1].slice(8 * positions.offset, 8 * len(positions)))
-    return BitMap64(words)

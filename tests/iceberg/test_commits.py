@@ -66,17 +66,17 @@ def before_commits(monkeypatch, *actions):
     monkeypatch.setattr(SqlCatalog, "commit_table", commit)
 
 
-def delete_by_equality(lake, key):
+def delete_by_equality(lake, *keys):
     table = lake.open()
-    location = f"{lake.location}/delete-{key}.parquet"
+    location = f"{lake.location}/delete-{keys[0]}.parquet"
     field = pa.field("id", pa.int64(), metadata={"PARQUET:field_id": "1"})
-    pq.write_table(pa.table([[key]], pa.schema([field])), location)
+    pq.write_table(pa.table([list(keys)], pa.schema([field])), location)
     file = DataFile.from_args(
         content=DataFileContent.EQUALITY_DELETES,
         file_path=location,
         file_format=FileFormat.PARQUET,
         partition=Record(),
-        record_count=1,
+        record_count=len(keys),
         file_size_in_bytes=len(table.io.new_input(location)),
         equality_ids=[1],
     )
@@ -354,3 +354,14 @@ def test_files_of_others_are_added_once_and_never_deleted(lake, tmp_path):
     with pytest.raises(lo.OffloadError, match="partition field 'part'"):
         first.add_files([mixed])
     assert lake.rows("part = 'p0'")["id"].to_pylist() == [0, 3]
+
+
+@pytest.mark.parametrize("deleted", [2, 20_000])
+def test_rows_that_equality_deletes_took_stay_gone(lake, deleted):
+    lake.create(numbered(0, 1)[:0], properties={"write.parquet.row-group-limit": "5000"})
+    lake.offloaded().append(numbered(0, 30_000))
+    delete_by_equality(lake, *range(deleted))
+    result = lake.offloaded().upsert(with_ids(1, 29_998), ["id"])
+    assert (result.rows_updated, result.rows_inserted) == (0, 1)
+    lake.offloaded().delete("id = 29999")
+    assert ids(lake) == [1, *range(deleted, 29_999)]

@@ -95,6 +95,18 @@ def test_random_upserts_follow_a_model(filled, plain_table, monkeypatch, mode, m
     assert marked == (mode == "merge-on-read")
 
 
+def test_a_file_is_rewritten_once_its_delete_files_pile_up(filled, plain_table):
+    table = filled(
+        pa.table({"k": range(100), "v": [0] * 100}), **{"write.merge.mode": "merge-on-read"}
+    )
+    piled = []
+    for key in range(9):
+        table.upsert(pa.table({"k": [key], "v": [1]}), ["k"])
+        piled.append(max(len(task.delete_files) for task in plain_table().scan().plan_files()))
+    assert piled == [1, 2, 3, 4, 5, 6, 7, 8, 0]
+    assert rows_of(table) == reprs(*((key, int(key < 9)) for key in range(100)))
+
+
 def test_options_and_left_out_columns(filled):
     table = filled(pa.table({"k": [1, 2], "v": ["a", "b"], "w": [7, 8]}))
     table.update_schema().rename_column("v", "u").commit()

@@ -17,6 +17,8 @@ class IcebergFileTask(FileTask):
 
     manifest: ManifestFile
     entry: ManifestEntry
+    delete_file_count: int = 0
+    """How many delete files may apply to the file."""
 
 
 class FileBounds(dict[Path, Bounds]):

@@ -33,7 +33,7 @@ def prefers_delete_file(metadata: TableMetadata, task: IcebergFileTask, count: i
     return (
         (task.size_bytes >= _MIN_FILE_BYTES or mode == "merge-on-read")
         and count + len(known or ()) <= _MAX_DELETED_SHARE * task.entry.data_file.record_count
-        and len(task.delete_entries) < _MAX_DELETE_FILES
+        and task.delete_file_count < _MAX_DELETE_FILES
     )
 
 
