@@ -40,6 +40,14 @@ def literal(value, kind):
     return f"cast({value} as float)" if kind == pa.float32() else repr(value)
 
 
+def is_misjudged(test):
+    """Iceberg's Java library prunes as if NaN were not the largest number, though in Spark it is.
+    It also overlooks that truncating the lowest integer wraps around."""
+    if pa.types.is_floating(test.column.type):
+        return test.sign == ">="
+    return test.sign in ("<", ">=") and any(v in (-(2**31), -(2**63)) for v in test.column.values)
+
+
 @pytest.mark.filterwarnings("ignore:Delete operation did not match")
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("seed", SEEDS)
@@ -56,6 +64,7 @@ def test_spark_reads_a_history(kind, seed, spark, spark_warehouse, cluster, tmp_
     if history.is_iceberg:
         (metadata := spark_warehouse / "db" / f"{kind}_{seed}" / "metadata").mkdir(parents=True)
         shutil.copy(history.table.version(), metadata / "v1.metadata.json")
+        (metadata / "version-hint.text").write_text("1")
         name = f"ice.db.{kind}_{seed}"
 
     found = spark.table(name).toArrow()
@@ -67,7 +76,9 @@ def test_spark_reads_a_history(kind, seed, spark, spark_warehouse, cluster, tmp_
 
     keys = [state.column(number) for number in history.partition_columns]
     tests = [random_test(rng, key, []) for key in keys if key for _ in range(3)]
-    filters = [*(Filter((test,)) for test in tests), *(random_filter(rng, state) for _ in "abc")]
+    filters = [*(Filter((test,)) for test in tests), *(random_filter(rng, state) for _ in range(5))]
+    if history.is_iceberg:
+        filters = [where for where in filters if not any(map(is_misjudged, where.tests))]
     queries = [
         f"select {number} query, serial from {name} where {sql(where, '`', literal)}"
         for number, where in enumerate(filters)

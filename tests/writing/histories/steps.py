@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from urllib.parse import quote
 
 import lakehouse_offload as lo
 from tests.writing.histories import model
@@ -215,11 +216,16 @@ STEPS = {
 
 def _merge(history, handle):
     """Delta's upsert is deltalake's work, with its own rules for conflicts, so it runs alone."""
+    state = history.state
+    values = (value for number, _ in state.partitioning for value in state.column(number).values)
+    # deltalake puts a partition value into a folder's name even if that is too long.
+    if any(len(quote(str(value))) > 200 for value in values):
+        return False
+    if not (ids := _some_ids(history, state)):
+        return False
     _flush_quietly(history, handle)
     history.table.refresh(handle)
     state = history.state
-    if not (ids := _some_ids(history, state)):
-        return False
     rows = [history.new_row(state.columns, {ID: key}) for key in ids]
     merge = handle.merge(to_arrow(rows, state.columns), "s.id = t.id", "s", "t")
     merge.when_matched_update_all().when_not_matched_insert_all().execute()

@@ -57,6 +57,14 @@ def sql(where, quote='"', literal=lambda value, _: sql_literal(value)):
     return (" and " if where.join is all else " or ").join(map(text, where.tests)) or None
 
 
+class _SizedBuilder(TableBuilder):
+    """Records the true sizes of files, without which Spark cannot read them."""
+
+    def _write(self, *arguments):
+        details = super()._write(*arguments)
+        return details | {"file_size_in_bytes": Path(details["file_path"]).stat().st_size}
+
+
 class IcebergTable(IcebergLake):
     types = tuple(kind for kind in (*FLAT_TYPES, *NESTED_TYPES) if kind != pa.int8())
     nan_is_largest = False
@@ -131,7 +139,7 @@ class IcebergTable(IcebergLake):
         """Commit an equality delete for all partitions, as Flink does."""
         table = self.open()
         parent, number = table.current_snapshot(), table.metadata.next_sequence_number()
-        builder = TableBuilder(self.location, table.schema())
+        builder = _SizedBuilder(self.location, table.schema())
         builder.snapshots = [None] * (number - 1)
         builder.manifests = [(None, manifest) for manifest in parent.manifests(table.io)]
         builder.delete_keys(["id"], [{"id": key} for key in ids])
