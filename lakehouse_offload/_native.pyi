@@ -109,6 +109,8 @@ class Reduction:
     def compute(columns: Sequence[Expression], schema: bytes) -> Reduction: ...
     @staticmethod
     def top(keys: Sequence[tuple[int, bool, bool]], count: int) -> Reduction: ...
+    def reduce(self, rows: Any) -> list[Exported]:
+        """Aggregate a `pyarrow.RecordBatch`, or keep its top rows."""
 
 def use_huge_pages_in_thread() -> None:
     """Make large results cheaper to build in this thread, at some cost in memory."""
@@ -184,8 +186,29 @@ class RowGroupScan:
         `only_count` asks for no columns, and is not for a reduction."""
     def run(
         self, read: Callable[[int, int], bytes], *, first_row: int, end_row: int, limit: int | None
-    ) -> Iterator[Exported]:
-        """Scan here, calling `read(offset, length)` for the chunks that turn out to be needed."""
+    ) -> LocalScan:
+        """Scan here, calling `read(offset, length)` for the chunks that turn out to be needed.
+        If `read` has a method `unpacked`, that is first asked for an `Unpacked` of each `Chunk`."""
+
+class LocalScan(Iterator[Exported]):
+    next_row: int | None
+    """The first row that the batches so far do not account for, if there is one."""
+
+    def __next__(self) -> Exported: ...
+
+class Chunk:
+    offset: int
+    length: int
+
+    def unpack(self, stored: bytes, descriptor: int, max_bytes: int) -> int:
+        """Write the chunk to a file with its pages decompressed, and return that size."""
+
+class Unpacked:
+    def __init__(self, descriptor: int, size: int) -> None:
+        """Map a sealed file that `Chunk.unpack` wrote."""
+
+def confine(memory_mb: int) -> None:
+    """For good, forbid this process to open files or sockets, and to start threads or programs."""
 
 class Reply:
     version: int

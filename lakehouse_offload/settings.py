@@ -5,16 +5,20 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
+from urllib.parse import urlsplit
 
 from lakehouse_offload.errors import InvalidInputError
 
 Mode = Literal["auto", "always", "never"]
 DEFAULT_WINDOW = 8
 MAX_WINDOW = 256
+SERVER_PORT = 8815
 
 _ATTRIBUTES = {
     "offload.mode": "mode",
     "offload.pool": "pool",
+    "offload.servers": "servers",
+    "offload.server-ca": "server_ca",
     "offload.window": "window",
     "offload.timeout": "timeout_seconds",
     "offload.ceph.conf": "ceph_conf",
@@ -25,6 +29,7 @@ _ATTRIBUTES = {
     "offload.spark.time-zone": "spark_time_zone",
 }
 _NUMBER_LIMITS = {"offload.window": MAX_WINDOW, "offload.timeout": 3600}
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _CEPHX_KEY = re.compile(r"AQ[A-Za-z0-9+/]{36}==")
 
 
@@ -43,6 +48,12 @@ class Settings:
     rgw_meta_pools: str | None = None
     rgw_data_pools: str | None = None
     spark_time_zone: str | None = None
+    servers: str | None = None
+    server_ca: str | None = None
+
+    @property
+    def server_addresses(self) -> list[str]:
+        return self.servers.split(",") if self.servers else []
 
     @property
     def threads(self) -> int:
@@ -63,7 +74,8 @@ class Settings:
         for key, value in _flattened(properties or {}, prefix=""):
             name = key.strip().lower()
             if name in _ATTRIBUTES:
-                changes[_ATTRIBUTES[name]] = _parse(name, str(value).strip())
+                text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+                changes[_ATTRIBUTES[name]] = _parse(name, text.strip())
             elif name.startswith("offload") or _closest(name, _ATTRIBUTES, cutoff=0.85):
                 raise InvalidInputError(f"unknown property {key!r}{suggestion(name, _ATTRIBUTES)}")
         return replace(self, **changes)
@@ -112,4 +124,24 @@ def _parse(key: str, text: str) -> str | int | None:
         if not (text.isdecimal() and 1 <= int(text) <= limit):
             raise InvalidInputError(f"{key} is {text!r}; use a whole number from 1 to {limit}")
         return int(text)
+    if key == "offload.servers":
+        text = ",".join(dict.fromkeys(map(_server_address, text.replace(",", " ").split())))
     return text or None
+
+
+def _server_address(text: str) -> str:
+    """Return one spelling, by which every client picks the same server for a file."""
+    try:
+        parts = urlsplit(text if "://" in text else f"//{text}")
+        host, port = parts.hostname, parts.port or SERVER_PORT
+        # Requests carry signatures, so they leave this machine in the clear only if told to.
+        scheme = parts.scheme or ("grpc" if host in _LOOPBACK else "grpc+tls")
+        extra = parts.username or parts.path.strip("/") or parts.query
+        if host and not extra and scheme in ("grpc", "grpc+tcp", "grpc+tls"):
+            return f"{scheme.removesuffix('+tcp')}://{f'[{host}]' if ':' in host else host}:{port}"
+    except ValueError:
+        pass
+    raise InvalidInputError(
+        f"offload.servers holds {text.rpartition('@')[2]!r}; write each server as "
+        f"grpc+tls://HOST:{SERVER_PORT}, or as grpc://HOST:{SERVER_PORT} if it has no TLS"
+    )

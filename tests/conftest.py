@@ -113,6 +113,15 @@ def gateway(cluster):
 
 
 @pytest.fixture(scope="session")
+def server(cluster):
+    """A scan server with a Ceph key, shared by all tests. Its `properties` are for a client."""
+    from tests.servers import Server
+
+    with Server(cluster, ceph_key=True) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
 def unusual_gateway(ceph_installed, tmp_path_factory):
     """The gateway of a second cluster: 2 MiB stripes, 1 MiB heads, and more kinds of storage."""
     config = {

@@ -24,6 +24,7 @@ _COMMANDS = {
     "copy": "copy",
     "gc": "gc",
     "rows": "rows",
+    "serve": "serve",
     "doctor": "doctor",
     "class": "object_class",
     "cluster": "cluster",

@@ -26,6 +26,8 @@ class Decision:
     rows: int = 0
     seconds: float = 0.0
     storage_cpu_seconds: float = 0.0
+    server: str = ""
+    """The scan server that did it, if one did."""
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Profile:
     row_groups_pruned: int = 0
     """In the files that were opened; those of pruned files are not known."""
     row_groups_offloaded: int = 0
+    row_groups_served: int = 0
+    """Those of the offloaded ones that a scan server did."""
     row_groups_local: int = 0
     row_objects_offloaded: int = 0
     """Row objects whose pending rows were filtered in their OSD."""

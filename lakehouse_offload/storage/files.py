@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
 from lakehouse_offload.model.source import StoredFile, unreadable
+from lakehouse_offload.storage.signing import Signer, sign_like
 
 __all__ = ["LocalFile", "MemoryFile", "StoredFile", "StreamFile", "open_file"]
 
@@ -52,8 +54,14 @@ class LocalFile(StoredFile):
 class StreamFile(StoredFile):
     """A file behind a seekable Arrow stream, such as an S3 object."""
 
-    def __init__(self, location: str, stream: pa.NativeFile, version: str | None) -> None:
-        self.location = location
+    def __init__(
+        self,
+        location: str,
+        stream: pa.NativeFile,
+        version: str | None,
+        signer: Signer | None = None,
+    ) -> None:
+        self.location, self.signer = location, signer
         self.size = stream.size()
         self.version = version
         self._stream: pa.NativeFile | None = stream
@@ -92,7 +100,8 @@ def open_file(location: str, filesystem: fs.FileSystem, path: str) -> StoredFile
     with _reading(location):
         stream = filesystem.open_input_file(path)
         if etag := stream.metadata().get("ETag"):
-            return StreamFile(location, stream, etag.decode())
+            signer = partial(sign_like, filesystem) if filesystem.type_name == "s3" else None
+            return StreamFile(location, stream, etag.decode(), signer)
         modified = filesystem.get_file_info(path).mtime_ns
         return StreamFile(location, stream, None if modified is None else str(modified))
 

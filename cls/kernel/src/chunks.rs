@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use offload_protocol::{Chunk, Request};
+use offload_protocol::{Chunk, Codec, Request};
 
 use crate::alignment::checksum;
 use crate::paged::{ChunkBytes, SharedInput};
@@ -28,6 +28,11 @@ pub trait Input {
     /// one, chunks are read whole. So are those with checksums, which cover the whole chunk.
     fn for_later(&self) -> Option<Box<dyn Input + Send>> {
         None
+    }
+
+    /// Those of these chunks that a cache holds, as [`crate::unpack`] wrote them.
+    fn unpacked(&mut self, _chunks: &[Chunk]) -> Result<Vec<Option<Bytes>>> {
+        Ok(Vec::new())
     }
 }
 
@@ -80,6 +85,13 @@ impl Chunks {
         let missing = keys.iter().filter(|key| !self.fetched.contains_key(key));
         let mut chunks =
             missing.map(|&key| self.describe(key).copied()).collect::<Result<Vec<_>>>()?;
+        for (chunk, bytes) in chunks.iter().zip(input.unpacked(&chunks)?) {
+            let Some(bytes) = bytes else { continue };
+            let (key, length) = ((chunk.root, chunk.leaf), bytes.len() as u64);
+            self.described.insert(key, Chunk { codec: Codec::Uncompressed, length, ..*chunk });
+            self.fetched.insert(key, bytes);
+        }
+        chunks.retain(|chunk| !self.fetched.contains_key(&(chunk.root, chunk.leaf)));
         if self.later.is_none() && chunks.iter().any(|chunk| self.is_paged(chunk)) {
             self.later = input.for_later().map(SharedInput::new);
         }

@@ -24,6 +24,7 @@ mod select;
 mod statistics;
 mod strings;
 mod thin;
+mod unpacked;
 mod unzstd;
 mod values;
 
@@ -32,4 +33,6 @@ pub use chunks::Input;
 pub use decode::map_leaves;
 pub use error::{Error, Result};
 pub use expression::{Program, bloom_filter, check_pattern, features};
+pub use reduce::{aggregate_rows, top_rows};
 pub use scan::Scan;
+pub use unpacked::unpack;

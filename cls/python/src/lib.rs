@@ -13,6 +13,7 @@ mod reply;
 mod request;
 mod rows;
 mod scan;
+mod server;
 mod writer;
 
 use offload_kernel::Error;
@@ -48,6 +49,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("MAX_REQUEST_BYTES", offload_protocol::MAX_REQUEST_BYTES)?;
     module.add("MAX_REPLY_BYTES", offload_protocol::MAX_REPLY_BYTES)?;
     rows::register(module)?;
+    server::register(module)?;
     module.add_function(wrap_pyfunction!(allocator::use_huge_pages_in_thread, module)?)?;
     module.add_class::<arrow::Exported>()?;
     module.add_function(wrap_pyfunction!(bounds::verdict, module)?)?;

@@ -1,9 +1,12 @@
 //! Reductions as a request carries them.
 
+use offload_kernel::{aggregate_rows, top_rows};
 use offload_protocol::{Aggregation, Computation, Measure, Request, SortColumn, Top};
 use pyo3::prelude::*;
 
+use crate::arrow::{Exported, import_batch};
 use crate::expression::{Expression, unwrapped};
+use crate::guarded;
 use crate::request::variant;
 
 #[pyclass(frozen)]
@@ -54,5 +57,15 @@ impl Reduction {
             |(column, descending, nulls_first)| SortColumn { column, descending, nulls_first };
         let top = Top { keys: keys.into_iter().map(key).collect(), count };
         Self { top: Some(Box::new(top)), ..Self::default() }
+    }
+
+    fn reduce(&self, rows: &Bound<PyAny>) -> PyResult<Vec<Exported>> {
+        let rows = import_batch(rows)?;
+        let reduced = guarded(|| match (&self.aggregation, &self.top) {
+            (Some(plan), _) => aggregate_rows(plan, &rows),
+            (_, Some(plan)) => Ok(vec![top_rows(plan, &rows)?]),
+            _ => Err(offload_kernel::Error::invalid("a computation reduces nothing")),
+        })?;
+        Ok(reduced.into_iter().map(Exported).collect())
     }
 }

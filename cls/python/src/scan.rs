@@ -136,6 +136,11 @@ impl LocalScan {
         this
     }
 
+    #[getter]
+    fn next_row(&self) -> PyResult<Option<u64>> {
+        guarded(|| Ok(self.0.lock()?.next_row()))
+    }
+
     fn __next__(&self, py: Python) -> PyResult<Option<Exported>> {
         py.detach(|| guarded(|| Ok(self.0.lock()?.next_batch()?.map(Exported))))
     }

@@ -3,13 +3,13 @@
 //!
 //! The class starts it with a socket as standard input and shared memory as standard output.
 
-mod confine;
 mod link;
 mod serve;
 
 use std::process::ExitCode;
 use std::{env, io};
 
+use offload_confine as confine;
 use offload_protocol::channel::CHANNEL_VERSION;
 
 use crate::link::Link;
@@ -29,7 +29,7 @@ fn main() -> io::Result<ExitCode> {
     };
     confine::drop_inheritance()?;
     let mut link = Link::attach()?;
-    confine::restrict(memory_mb, nice)?;
+    confine::restrict(memory_mb, nice, &[])?;
     // The socket closes when the OSD ends, however it ends, and that ends this loop.
     while let Ok(request) = link.next_request() {
         let _deadline = confine::Deadline::start();

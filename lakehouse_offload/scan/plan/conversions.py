@@ -99,8 +99,8 @@ def legacy_zone(footer: _native.Footer, assumed: str | None) -> pa.Scalar:
     """Return the time zone of the Spark that wrote a file, as `rebase` in the kernel takes it."""
     name = footer.entry("org.apache.spark.timeZone") or assumed or ""
     numbers = None
-    if name in _legacy_zones():
-        offset, *corrections = map(int, _legacy_zones()[name].split())
+    if name in legacy_zones():
+        offset, *corrections = map(int, legacy_zones()[name].split())
         numbers = [offset, _EARLIEST, *corrections]
     elif fixed := re.fullmatch(r"GMT([+-])(\d\d?):?(\d\d)?", name):
         sign, hours, minutes = fixed.groups("0")
@@ -109,13 +109,13 @@ def legacy_zone(footer: _native.Footer, assumed: str | None) -> pa.Scalar:
         # Java's old classes do not know these spellings, and take them for GMT.
         numbers = [0]
     elif name == assumed:
-        known = suggestion(name, _legacy_zones())
+        known = suggestion(name, legacy_zones())
         raise InvalidInputError(f"offload.spark.time-zone is {name!r}, which is no zone{known}")
     return pa.scalar(numbers, pa.list_(pa.int64()))
 
 
 @cache
-def _legacy_zones() -> dict[str, str]:
+def legacy_zones() -> dict[str, str]:
     """Spark has its own table, from which the time zone database has since drifted."""
     lines = files(__package__).joinpath("legacy_zones.txt").read_text("ascii").splitlines()
     rows = (line.split(":") for line in lines if not line.startswith("#"))

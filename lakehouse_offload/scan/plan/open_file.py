@@ -22,14 +22,20 @@ from lakehouse_offload.settings import Settings
 
 class OpenFile:
     def __init__(
-        self, scan: FileScan, stored: StoredFile, bindings: Bindings, settings: Settings
+        self,
+        scan: FileScan,
+        stored: StoredFile,
+        bindings: Bindings,
+        settings: Settings,
+        refusal: NotOffloadableError | None = None,
     ) -> None:
+        """With a `refusal`, that is why no OSD is asked."""
         self.stored = stored
         self.key_filter = KeyFilter(scan) if scan.deletes.keys else None
         scan = self.key_filter.scan if self.key_filter else scan
-        if settings.mode == "never" or scan.content is not None:
+        if refusal or settings.mode == "never" or scan.content is not None:
             never = NotOffloadableError("offload.mode is never")
-            self.route = Route(open_parquet_file(stored), never)
+            self.route = Route(open_parquet_file(stored), refusal or never)
         else:
             # Only a copy can have lost them.
             nanoseconds = bool(settings.pool) and _has_nanoseconds(scan.output + scan.columns)

@@ -14,6 +14,7 @@ from typing import TypeVar
 import pyarrow as pa
 
 from lakehouse_offload._native import RowGroupScan
+from lakehouse_offload.errors import NotOffloadableError
 from lakehouse_offload.model.columns import Column, schema_of
 from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, paths_of
 from lakehouse_offload.model.source import Deletes, Source, StoredFile, pinned
@@ -26,12 +27,17 @@ from lakehouse_offload.scan.profiling import Profile, Recorder
 from lakehouse_offload.scan.reduce.aggregation import Aggregation
 from lakehouse_offload.scan.reduce.reduction import Reduction
 from lakehouse_offload.scan.run.pipeline import Workers
-from lakehouse_offload.scan.run.row_groups import Piece, RowGroupRunner, as_batches
+from lakehouse_offload.scan.run.policy import usable_cores
+from lakehouse_offload.scan.run.row_groups import MANY_ROWS, Piece, RowGroupRunner, as_batches
+from lakehouse_offload.scan.run.served_file import ServedFile
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import MemoryFile
 
 File = TypeVar("File")
 Part = TypeVar("Part")
+Opened = OpenFile | ServedFile
+Work = tuple[Opened, RowGroupScan | None]
+"""A row group, or a whole file that a server has taken."""
 Batches = Generator[pa.RecordBatch, None, None]
 
 # What a streaming scan holds ahead of its consumer: for each call of its first window, and of one
@@ -228,14 +234,15 @@ class Run:
         # Few threads should decode a stream: each keeps the memory that it once needed.
         self._openers = Workers(lambda: min(runner.threads(), _MOST_OPENERS))
         self._scanners = Workers(runner.threads)
-        self._open_files: set[StoredFile] = set()
+        self._open_files: dict[StoredFile, ServedFile | None] = {}
+        self._predicts = False
 
     def batches(self, files: Iterable[File], scan_of: Callable[[File], FileScan]) -> Batches:
         """`scan_of` is called on the threads that open files."""
         if (wanted := self._limit) == 0:
             return
         with closing(self):
-            batches = self._scanned(self._row_groups(files, scan_of))
+            batches = self._scanned(self._row_groups(files, scan_of), self._scanners)
             for batch in self._reduction.results(batches) if self._reduction else batches:
                 if wanted is not None and (wanted := wanted - batch.num_rows) <= 0:
                     last = batch.slice(0, batch.num_rows + wanted)
@@ -249,9 +256,13 @@ class Run:
             yield last
 
     def predict(self, files: Iterable[File], scan_of: Callable[[File], FileScan]) -> None:
+        self._predicts = True
         with closing(self):
             for file, group in self._closing_files(self._row_groups(files, scan_of)):
-                self._runner.predict(file, group)
+                if isinstance(file, ServedFile):
+                    list(file.batches(lambda _: iter(())))
+                elif group:
+                    self._runner.predict(file, group)
 
     def close(self) -> None:
         self._runner.osds.stopped.set()
@@ -262,19 +273,20 @@ class Run:
 
     def _row_groups(
         self, files: Iterable[File], scan_of: Callable[[File], FileScan]
-    ) -> Iterator[tuple[OpenFile, RowGroupScan]]:
+    ) -> Iterator[Work]:
         for file in self._openers.run_ahead(
             lambda file: self._open(scan_of(file)), files, slow_start=self._may_stop_early
         ):
             group = None
+            if isinstance(file, ServedFile):
+                yield file, group
+                continue
             for group in file.row_groups(self._recorder):
                 yield file, group
             if group is None:
                 self._close(file.stored)
 
-    def _closing_files(
-        self, parts: Iterable[tuple[OpenFile, Part]]
-    ) -> Iterator[tuple[OpenFile, Part]]:
+    def _closing_files(self, parts: Iterable[tuple[Opened, Part]]) -> Iterator[tuple[Opened, Part]]:
         """Close each file when the consumer has come to the next."""
         last = None
         for file, part in parts:
@@ -283,44 +295,78 @@ class Run:
             last = file
             yield file, part
 
-    def _open(self, scan: FileScan) -> OpenFile:
+    def _open(self, scan: FileScan) -> Opened:
         if scan.content is not None:
             held = MemoryFile(scan.location, scan.content)
             return OpenFile(scan, held, self._bindings, self._settings)
         stored = self._open_file(scan.location)
-        self._open_files.add(stored)
-        file = OpenFile(scan, stored, self._bindings, self._settings)
-        self._recorder.add(files_scanned=1, bytes_received=stored.bytes_read)
+        self._open_files[stored], settings = None, self._settings
+        self._recorder.add(files_scanned=1)
+        if not settings.servers or settings.mode == "never":
+            return self._open_here(scan, stored, None)
+        served = ServedFile(scan, stored, settings, self._runner, self._recorder, self._predicts)
+        self._open_files[stored] = served
+        if self._runner.osds.stopped.is_set():
+            self._close(stored)
+        return served if served.is_taken else self._open_here(scan, stored, served.refusal)
+
+    def _open_here(
+        self, scan: FileScan, stored: StoredFile, refusal: NotOffloadableError | None
+    ) -> OpenFile:
+        """What the servers refused goes to the OSDs only for a caller who named a cluster too."""
+        settings, before = self._settings, stored.bytes_read
+        if settings.ceph_conf and refusal is not MANY_ROWS:
+            refusal = None
+        file = OpenFile(scan, stored, self._bindings, settings, refusal)
+        self._recorder.add(bytes_received=stored.bytes_read - before)
         return file
 
+    def _rest_here(self, served: ServedFile) -> Iterator[pa.RecordBatch]:
+        """Its row groups get threads of their own: all the others may be waiting for theirs."""
+        file = self._open_here(served.rest(), served.stored, served.refusal)
+        scanners = Workers(usable_cores)
+        try:
+            work = ((file, group) for group in file.row_groups(self._recorder))
+            yield from self._scanned(work, scanners)
+        finally:
+            scanners.stop()
+
     def _close(self, stored: StoredFile) -> None:
-        self._open_files.discard(stored)
+        if served := self._open_files.pop(stored, None):
+            served.close()
         stored.close()
 
-    def _scanned(self, work: Iterable[tuple[OpenFile, RowGroupScan]]) -> Iterator[pa.RecordBatch]:
+    def _scanned(self, work: Iterable[Work], scanners: Workers) -> Iterator[pa.RecordBatch]:
         runner, streaming = self._runner, self._streaming
         waits_for_all = not streaming or isinstance(self._reduction, Aggregation)
         merges = waits_for_all and not self._may_stop_early
 
-        def start(item: tuple[OpenFile, RowGroupScan]) -> tuple[OpenFile, Iterable[Piece]]:
+        def start(item: Work) -> tuple[Opened, Iterable[Piece]]:
             """Scan a row group, or as much of it as a streaming scan may hold."""
-            batches = runner.pieces(*item)
-            if key_filter := item[0].key_filter:
+            file, group = item
+            if isinstance(file, ServedFile):
+                batches: Iterable[Piece] = file.batches(self._rest_here)
+            else:
+                assert group
+                batches = runner.pieces(file, group)
+            if key_filter := file.key_filter:
                 batches = key_filter.apply(as_batches(batches))
             elif not merges:
                 batches = as_batches(batches)
             if not streaming:
-                return item[0], list(batches)
+                return file, list(batches)
             ready, size = [], 0
             for batch in batches:
                 ready.append(batch)
                 size += batch.get_total_buffer_size() if isinstance(batch, pa.RecordBatch) else 0
                 if size >= _PIECE_BYTES:
-                    return item[0], chain(ready, batches)
-            return item[0], ready
+                    return file, chain(ready, batches)
+            return file, ready
 
-        def weigh(item: tuple[OpenFile, RowGroupScan]) -> float:
+        def weigh(item: Work) -> float:
             file, group = item
+            if isinstance(file, ServedFile) or not group:
+                return _BYTES_PER_CALL
             # Only while replies come back does the window grow, and then no chunks are held.
             chunks = 0 if runner.threads() > first_threads else group.stored_bytes
             if not streaming:
@@ -329,7 +375,7 @@ class Run:
             return chunks + min(rows, _PIECE_BYTES)
 
         first_threads = runner.threads()
-        results = self._scanners.run_ahead(
+        results = scanners.run_ahead(
             start,
             work,
             queued=0 if streaming or self._may_stop_early else _QUEUED_ROW_GROUPS,

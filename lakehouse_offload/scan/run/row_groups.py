@@ -24,7 +24,7 @@ from lakehouse_offload.settings import Settings
 _REPLY_BYTES = 8 << 20
 # How long `auto` waits for a busy OSD when offloading clearly wins; else it does not wait at all.
 _BUSY_PATIENCE_SECONDS = 0.25
-_MANY_ROWS = NotOffloadableError("so many rows match that the stored chunks are cheaper to send")
+MANY_ROWS = NotOffloadableError("so many rows match that the stored chunks are cheaper to send")
 _LARGE_REQUEST = NotOffloadableError("the request is so large that the stored chunks cost less")
 _COUNTING = Choice("Plain", 0)
 # Each is a few megabytes at most, and usually a few kilobytes.
@@ -75,7 +75,7 @@ class _Trip:
 
     @property
     def is_here_by_choice(self) -> bool:
-        return self.refusal in (_MANY_ROWS, _LARGE_REQUEST) or isinstance(self.refusal, BusyError)
+        return self.refusal in (MANY_ROWS, _LARGE_REQUEST) or isinstance(self.refusal, BusyError)
 
 
 class RowGroupRunner:
@@ -91,7 +91,7 @@ class RowGroupRunner:
         self._insists = settings.mode == "always"
         self._fewest_threads = max(self.osds.window, self._cores)
         self._obstacles: Counter[tuple[str, str]] = Counter()
-        self._offloaded = self._local = 0
+        self._offloaded = self._served = self._local = 0
         self._may_read_objects = True
 
     def threads(self) -> int:
@@ -133,9 +133,16 @@ class RowGroupRunner:
             trip.bytes_sent = 0 if trip.refusal else trip.group.request_bytes
             self._record(trip, 0.0)
 
+    def count_served(self, row_groups: int) -> None:
+        self._served += row_groups
+
     def warn_if_unaided(self) -> None:
         """Say once what stood in the way, if data on Ceph was scanned with no help from it."""
-        if self._obstacles and not self._offloaded and self._settings.mode == "auto":
+        if (
+            self._obstacles
+            and not (self._offloaded or self._served)
+            and self._settings.mode == "auto"
+        ):
             ((obstacle, _),) = self._obstacles.most_common(1)
             message = f"was read in the client, not offloaded: {NotOffloadableError(*obstacle)}"
             warnings.warn(f"{self._name} {message}", OffloadWarning, stacklevel=2)
@@ -171,7 +178,7 @@ class RowGroupRunner:
             trip.choice = policy.weigh(group, limit, self.osds.window, self._insists)
             if trip.choice.way == "Chunks":
                 is_request = policy.has_large_request(group)
-                trip.refusal = _LARGE_REQUEST if is_request else _MANY_ROWS
+                trip.refusal = _LARGE_REQUEST if is_request else MANY_ROWS
         return trip
 
     def _in_osd(self, trip: _Trip, extent: Extent, choice: Choice) -> Iterator[Piece]:

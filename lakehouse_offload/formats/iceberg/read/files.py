@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
@@ -17,6 +18,7 @@ from pyiceberg.io.pyarrow import PyArrowFile
 
 from lakehouse_offload.errors import OffloadError, UnreadableError, error_like
 from lakehouse_offload.storage.files import LocalFile, StoredFile, open_file
+from lakehouse_offload.storage.signing import Signer, sign_by_properties
 
 
 def open_location(io: FileIO, location: str) -> StoredFile:
@@ -28,7 +30,9 @@ def open_location(io: FileIO, location: str) -> StoredFile:
         if filesystem := _fsspec_filesystem(file):
             if isinstance(filesystem, LocalFileSystem):
                 return LocalFile(location, filesystem._strip_protocol(file.location))
-            return _FsspecFile(location, filesystem, file.location)
+            return _FsspecFile(
+                location, filesystem, file.location, partial(sign_by_properties, io.properties)
+            )
         stream = file.open()
         if isinstance(stream, streams.BufferedReader) and isinstance(stream.raw, streams.FileIO):
             with stream:
@@ -61,9 +65,9 @@ def _fsspec_filesystem(file: InputFile) -> Any:
 class _FsspecFile(StoredFile):
     """Reads exact ranges: fsspec's file objects would read megabytes ahead."""
 
-    def __init__(self, location: str, filesystem: Any, path: str) -> None:
+    def __init__(self, location: str, filesystem: Any, path: str, signer: Signer) -> None:
         info = filesystem.info(path)
-        self.location = location
+        self.location, self.signer = location, signer
         self.size = info["size"]
         self.version = info.get("ETag") or filesystem.ukey(path)
         self._filesystem = filesystem

@@ -1,4 +1,5 @@
-//! What a worker gives up: the OSD's descriptors, unbounded memory and time, and most system calls.
+//! What a worker of an OSD or of the scan server gives up: its parent's descriptors, unbounded
+//! memory and time, and most system calls.
 
 use std::io;
 
@@ -50,7 +51,7 @@ pub fn drop_inheritance() -> io::Result<()> {
     Ok(())
 }
 
-pub fn restrict(memory_mb: u64, nice: i32) -> io::Result<()> {
+pub fn restrict(memory_mb: u64, nice: i32, more_calls: &[i64]) -> io::Result<()> {
     let exactly = |limit| Rlimit { current: Some(limit), maximum: Some(limit) };
     setrlimit(Resource::Data, exactly(memory_mb << 20))?;
     // A core would hold users' rows.
@@ -65,11 +66,11 @@ pub fn restrict(memory_mb: u64, nice: i32) -> io::Result<()> {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 16 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 32 << 20);
     }
-    forbid_system_calls().map_err(io::Error::other)
+    forbid_system_calls(more_calls).map_err(io::Error::other)
 }
 
-fn forbid_system_calls() -> Result<(), seccompiler::Error> {
-    let rules = ALLOWED_CALLS.iter().map(|&call| (call, Vec::new())).collect();
+fn forbid_system_calls(more_calls: &[i64]) -> Result<(), seccompiler::Error> {
+    let rules = ALLOWED_CALLS.iter().chain(more_calls).map(|&call| (call, Vec::new())).collect();
     let refused = SeccompAction::Errno(libc::EPERM as u32);
     let filter = SeccompFilter::new(
         rules,
@@ -77,7 +78,7 @@ fn forbid_system_calls() -> Result<(), seccompiler::Error> {
         SeccompAction::Allow,
         std::env::consts::ARCH.try_into()?,
     )?;
-    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+    seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)
 }
 
 /// Ends the process unless it is dropped in time. The class has a shorter deadline, but an OSD that

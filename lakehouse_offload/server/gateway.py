@@ -1,0 +1,168 @@
+"""Reads objects with callers' signatures, at the one gateway that the operator named.
+
+No error here quotes a URL or chains to an error that does: the signature in it is a secret.
+"""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import urllib3
+
+from lakehouse_offload.errors import InvalidInputError, NotOffloadableError
+from lakehouse_offload.model.source import StoredFile
+from lakehouse_offload.scan.run.servers import UnavailableError
+from lakehouse_offload.server.metrics import GATEWAY_BYTES
+
+# The request that tries a signature also brings the footer of a small file.
+_TAIL_BYTES = 16 << 10
+_PIECE_BYTES = 256 << 10
+_MAX_SIGNATURE_CHARS = 32 << 10
+# Any other parameter could name a subresource, such as `acl`, or change the reply's headers.
+_PARAMETERS = {"versionId"} | {
+    f"X-Amz-{name}"
+    for name in "Algorithm Credential Date Expires Security-Token Signature SignedHeaders".split()  # noqa: SIM905
+}
+_HEADERS = {"authorization", "x-amz-content-sha256", "x-amz-date", "x-amz-security-token"}
+_URL = re.compile(r"https?://[\w.:\[\]-]+/[!-~]+", re.ASCII)
+_CREDENTIAL = re.compile(r"AWS4-HMAC-SHA256 +Credential=([^/,]+)/")
+
+# It logs URLs.
+logging.getLogger("urllib3").setLevel(logging.CRITICAL)
+
+
+class Gateway:
+    def __init__(self, endpoint: str, timeout_seconds: int, connections: int) -> None:
+        parts = urlsplit(endpoint)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+            raise InvalidInputError(
+                "s3.endpoint must be the gateway's URL, such as http://rgw:7480"
+            )
+        self._pool = urllib3.connection_from_url(
+            endpoint, maxsize=connections, timeout=timeout_seconds, retries=False
+        )
+
+    def get(self, target: str, headers: Mapping[str, str]) -> Any:
+        # The gateway may just have closed an idle connection.
+        for _ in range(2):
+            try:
+                return self._pool.urlopen(
+                    "GET",
+                    target,
+                    headers=headers,
+                    redirect=False,
+                    preload_content=False,
+                    decode_content=False,
+                )
+            except urllib3.exceptions.ProtocolError:
+                continue
+            except (urllib3.exceptions.HTTPError, OSError):
+                break
+        raise _gateway_failed()
+
+
+class GatewayObject(StoredFile):
+    """One version of an object, which the gateway has just let this signature read."""
+
+    def __init__(self, gateway: Gateway, url: str, headers: Mapping[str, str]) -> None:
+        self._gateway = gateway
+        self._target, self._headers, self.location, self.caller = _checked(url, headers)
+        response = gateway.get(self._target, {**self._headers, "range": f"bytes=-{_TAIL_BYTES}"})
+        found = response.headers
+        sizes = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", found.get("content-range", ""))
+        if response.status != 206 or not sizes or "etag" not in found:
+            _discard(response)
+            if response.status >= 500:
+                raise _gateway_failed()
+            # Whether the object exists is not told either.
+            raise NotOffloadableError(
+                "the server's gateway did not accept the signature",
+                "check that s3.endpoint and the server's gateway are the same store",
+            )
+        self.size, self.version = int(sizes[2]), found["etag"]
+        self.tail = b"".join(_body(response, min(self.size, _TAIL_BYTES)))
+        # An ETag alone is an MD5, and two tenants may have buckets of one name.
+        marks = [self.location, self.version, self.size, found.get("last-modified")]
+        self.identity = hashlib.sha256(repr(marks).encode() + self.tail).hexdigest()
+
+    def pieces(self, offset: int, length: int) -> Iterator[bytes]:
+        if offset >= (tail_start := self.size - len(self.tail)):
+            yield self.tail[offset - tail_start :][:length]
+            return
+        span = f"{offset}-{offset + length - 1}"
+        pinned = {"range": f"bytes={span}", "if-match": str(self.version)}
+        response = self._gateway.get(self._target, {**self._headers, **pinned})
+        found = response.status, response.headers.get("etag"), response.headers.get("content-range")
+        if found != (206, self.version, f"bytes {span}/{self.size}"):
+            _discard(response)
+            # If the signature has expired, the client's next one will do.
+            raise UnavailableError("a server's gateway ended the reading of a file")
+        yield from _body(response, length)
+
+    def _read(self, offset: int, length: int) -> bytes:
+        return b"".join(self.pieces(offset, length))
+
+
+def _checked(url: str, given: Mapping[str, str]) -> tuple[str, dict[str, str], str, str]:
+    """Return the request's target and headers, the object's location and the caller's key."""
+    refusal = NotOffloadableError("a server takes only the signature of a plain GET of an object")
+    headers = {name.lower(): value for name, value in given.items()}
+    text = "".join([url, *headers.values()])
+    if len(text) > _MAX_SIGNATURE_CHARS or not (text.isascii() and text.isprintable()):
+        raise refusal
+    if not _URL.fullmatch(url) or "#" in url:
+        raise refusal
+    parts = urlsplit(url)
+    pairs = parse_qsl(parts.query, keep_blank_values=True)
+    parameters = dict(pairs)
+    bucket, _, key = unquote(parts.path[1:]).partition("/")
+    headers.pop("host", None)
+    if (
+        not (bucket and key)
+        or {".", ".."} & {bucket, *key.split("/")}
+        or ";" in parts.query.replace(parameters.get("X-Amz-SignedHeaders", ""), "")
+        or len(pairs) > len(parameters)
+        or set(parameters) - _PARAMETERS
+        or set(headers) - _HEADERS
+        or ("authorization" in headers and set(parameters) - {"versionId"})
+    ):
+        raise refusal
+    caller = ""
+    if "authorization" in headers:
+        if not (credential := _CREDENTIAL.match(headers["authorization"])):
+            raise refusal
+        caller = credential[1]
+    # Without an algorithm, the gateway takes the request for an anonymous one.
+    elif "X-Amz-Algorithm" in parameters:
+        caller = parameters.get("X-Amz-Credential", "").partition("/")[0]
+    # The signature covers the name by which the caller knows the gateway. It is only passed on.
+    host = parts.netloc.removesuffix({"http": ":80", "https": ":443"}[parts.scheme])
+    target = f"{parts.path}?{parts.query}" if parts.query else parts.path
+    return target, {**headers, "host": host}, f"s3://{bucket}/{key}", caller
+
+
+def _body(response: Any, length: int) -> Iterator[bytes]:
+    try:
+        while length and (piece := response.read(min(length, _PIECE_BYTES))):
+            length -= len(piece)
+            GATEWAY_BYTES.inc(len(piece))
+            yield piece
+    except (urllib3.exceptions.HTTPError, OSError):
+        pass
+    finally:
+        if length:
+            _discard(response)
+    if length:
+        raise _gateway_failed()
+
+
+def _discard(response: Any) -> None:
+    response.close()
+    response.release_conn()
+
+
+def _gateway_failed() -> UnavailableError:
+    return UnavailableError("a server's gateway did not answer", "check the server's s3.endpoint")

@@ -1,0 +1,133 @@
+"""Scans through a server give the rows that they give without one."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+import lakehouse_offload as lo
+from tests.lakes import LAKES, in_order, numbered, of_every_type
+from tests.sides import assert_same_rows
+
+FEW = pc.field("x") < 0.01
+
+
+@contextmanager
+def served():
+    with lo.profile() as profile:
+        yield profile
+    assert profile.row_groups_served == profile.row_groups_offloaded > 0
+    assert not profile.reasons
+
+
+def insisting(server):
+    return {**server.properties, "offload.mode": "always"}
+
+
+def places(profile):
+    return {decision.reason.removeprefix("by a server, ") for decision in profile.decisions}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compression": "zstd"},
+        {"compression": "snappy", "data_page_version": "2.0", "data_page_size": 4096},
+        {"compression": "none", "use_dictionary": False, "write_page_index": True},
+    ],
+)
+def test_a_file_is_read_through_the_gateway_and_then_from_the_cache(server, rows, upload, options):
+    dataset = lo.open_parquet(upload(rows, **options), server.properties)
+    for condition, place in [
+        (FEW, "through the gateway"),
+        (pc.field("x") > 0.99, "from its cache"),
+    ]:
+        with served() as profile:
+            assert dataset.to_table(filter=condition) == rows.filter(condition)
+        assert places(profile) == {place}
+        assert profile.bytes_received < sum(one.stored_bytes for one in profile.decisions) / 20
+        assert profile.rows == rows.filter(condition).num_rows
+        assert {decision.server for decision in profile.decisions} == {server.address}
+
+
+@pytest.mark.parametrize("kind", LAKES)
+def test_every_type(kind, server, cluster, tmp_path, s3_prefix):
+    lake = LAKES[kind](tmp_path, s3_prefix, cluster)
+    lake.create(of_every_type())
+    lake.properties = {}
+    with served():
+        found = lake.offloaded_rows("id >= 0", **insisting(server))
+    assert in_order(found) == in_order(lake.offloaded_rows("id >= 0", **{"offload.mode": "never"}))
+
+
+@pytest.mark.parametrize("kind", LAKES)
+def test_aligned_files_go_to_the_class(kind, server, cluster, tmp_path, s3_prefix):
+    lake = LAKES[kind](tmp_path, s3_prefix, cluster)
+    lake.create(numbered(0, 1)[:0], partition_by=["part"])
+    lake.append_aligned(numbered(0, 3000))
+    lake.properties = {}
+    with served() as profile:
+        found = lake.offloaded_rows("text = 'row 007'", **server.properties)
+    assert in_order(found) == in_order(lake.rows("text = 'row 007'"))
+    assert places(profile) == {"in an OSD"}
+
+
+@pytest.mark.parametrize(
+    ("query", "most_rows"),
+    [
+        ("select kind, count(*), sum(id), min(text), max(x) from t group by kind", 7),
+        ("select count(*), min(id), max(id) from t where id >= 15000", 1),
+        ("select * from t order by x desc limit 5", 5),
+        ("select id, text from t where kind = 3 order by id desc limit 5", 5),
+        ("select t.text from t join k on t.id = k.id", 2),
+    ],
+)
+def test_a_file_has_one_merged_answer(server, rows, file, query, most_rows):
+    k = pa.table({"id": [7, 99_999]})
+    with served() as profile:
+        found = lo.sql(query, k=k, t=lo.open_parquet(file, server.properties))
+    wanted = duckdb.connect().register("t", rows).register("k", k).sql(query).to_arrow_table()
+    assert_same_rows(found, wanted)
+    assert profile.rows <= most_rows
+
+
+def test_a_limit_and_a_count(server, rows, file):
+    dataset = lo.open_parquet(file, server.properties)
+    with served() as profile:
+        assert dataset.head(3, filter=FEW) == rows.filter(FEW)[:3]
+    assert profile.row_groups_served == 1
+    with served():
+        assert dataset.count_rows(filter=FEW) == rows.filter(FEW).num_rows
+
+
+def test_a_large_row_group_comes_in_several_replies(server, upload):
+    numbers = {name: pc.random(700_000, initializer=seed) for seed, name in enumerate("abc")}
+    rows = pa.table(numbers)
+    file = upload(rows, row_group_size=len(rows), compression="none", use_dictionary=False)
+    with served():
+        assert lo.open_parquet(file, insisting(server)).to_table() == rows
+
+
+@pytest.mark.parametrize("condition", [None, pc.field("x") > 0.1])
+def test_many_rows_are_read_directly(server, rows, file, condition, recwarn):
+    with lo.profile() as profile:
+        found = lo.open_parquet(file, server.properties).to_table(filter=condition)
+    assert found == (rows if condition is None else rows.filter(condition))
+    assert profile.row_groups_offloaded == 0
+    assert "so many rows match" in next(iter(profile.reasons))
+    assert not recwarn
+
+
+def test_the_client_never_imports_rados(server, rows, file):
+    script = f"""
+import sys, lakehouse_offload as lo, pyarrow.compute as pc
+with lo.profile() as profile:
+    dataset = lo.open_parquet({file!r}, {server.properties!r})
+    dataset.to_table(filter=pc.field("x") < 0.01), dataset.to_table()
+print(profile.row_groups_served, "rados" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "12 False\n"
