@@ -81,7 +81,7 @@ def customers() -> pa.Table:
 def print_profile(*profiles: lo.Profile) -> None:
     offloaded = sum(profile.row_groups_offloaded for profile in profiles)
     local = sum(profile.row_groups_local for profile in profiles)
-    received = sum(profile.bytes_received for profile in profiles)
-    print(f"row groups: {offloaded} in OSDs, {local} in the client; {received:,} bytes received")
+    moved = sum(profile.bytes_sent + profile.bytes_received for profile in profiles)
+    print(f"row groups: {offloaded} in OSDs, {local} in the client; {moved:,} bytes moved")
     for reason in sorted({reason for profile in profiles for reason in profile.reasons}):
         print(f"  in the client because {reason}")

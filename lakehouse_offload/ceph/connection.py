@@ -101,21 +101,23 @@ class Connection:
         """Return how many OSDs are up, or 0 where the monitors won't say."""
         if time.monotonic() - self._counted_at > _RECOUNT_AFTER_SECONDS:
             self._counted_at = time.monotonic()
-            self._osd_count = self._looked_up("num_up_osds", "osd stat") or self._osd_count
+            if found := self._looked_up("osd stat"):
+                self._osd_count = found.get("num_up_osds", 0)
         return self._osd_count
 
-    def osd_of(self, target: ObjectName) -> int | None:
-        """Return the OSD that answers for an object, or None where the monitors won't say."""
+    def osds_of(self, target: ObjectName) -> tuple[int, ...]:
+        """Return the OSDs of an object, its primary first; none where the monitors won't say."""
         name = target.locator or target.name
         space = {"nspace": target.namespace} if target.namespace else {}
-        return self._looked_up("acting_primary", "osd map", pool=target.pool, object=name, **space)
+        found = self._looked_up("osd map", pool=target.pool, object=name, **space)
+        return tuple(dict.fromkeys([found["acting_primary"], *found["acting"]])) if found else ()
 
-    def _looked_up(self, field: str, prefix: str, **arguments: str) -> int | None:
+    def _looked_up(self, prefix: str, **arguments: str) -> Any:
         if time.monotonic() - self._unanswered_at < _RETRY_AFTER_SECONDS:
             return None
         try:
-            return int(self.command(prefix, **arguments)[field])
-        except (CephError, KeyError):
+            return self.command(prefix, **arguments)
+        except CephError:
             self._unanswered_at = time.monotonic()
             return None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.benchmarks.network import bytes_received
+from tests.benchmarks.network import bytes_moved
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ def measure(cluster, work):
     daemons = cluster.processes()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak of resident memory
     before = {name: _cpu_with_children(process) for name, process in daemons.items()}
-    received, cpu, started = bytes_received(), time.process_time(), time.perf_counter()
+    moved, cpu, started = bytes_moved(), time.process_time(), time.perf_counter()
     result = work()
     wall, cpu = time.perf_counter() - started, time.process_time() - cpu
-    received = bytes_received() - received
+    moved = bytes_moved() - moved
     used = {name: _cpu_with_children(process) - before[name] for name, process in daemons.items()}
     cpu += used.pop("fuse", 0)
     busiest = max(seconds for name, seconds in used.items() if name.startswith("osd."))
-    return result, Measurement(wall, cpu, sum(used.values()), busiest, received, _peak_memory())
+    return result, Measurement(wall, cpu, sum(used.values()), busiest, moved, _peak_memory())
 
 
 def _cpu_with_children(process: psutil.Process):

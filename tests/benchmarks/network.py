@@ -69,12 +69,12 @@ class Network:
                 raise OSError(ctypes.get_errno(), "cannot enter the network namespace")
 
 
-def bytes_received():
-    """What the kernel has counted on the client's end of the link, headers included."""
+def bytes_moved():
+    """What the kernel has counted on the client's end of the link, both ways and with headers."""
     for line in Path("/proc/thread-self/net/dev").read_text().splitlines():
         device, _, counters = line.partition(":")
         if device.strip() == "wire":
-            return int(counters.split()[0])
+            return int(counters.split()[0]) + int(counters.split()[8])
     raise RuntimeError("not in the benchmark's client namespace")
 
 

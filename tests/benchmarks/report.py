@@ -30,7 +30,7 @@ def times(ratio):
     return f"{ratio:,.{0 if ratio >= 100 else 1 if ratio >= 10 else 2}f}x"
 
 
-COST_HEADER = ["Wall s", "Client CPU s", "Storage CPU s", "Received MB", "Peak MB"]
+COST_HEADER = ["Wall s", "Client CPU s", "Storage CPU s", "Traffic MB", "Peak MB"]
 
 
 def cost_cells(cost, spread):

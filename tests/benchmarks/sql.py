@@ -84,8 +84,8 @@ def run(lab, runs):
     return "\n".join(
         [
             f"`lineitem` at scale 1 holds {report.megabytes(size)} MB.\n",
-            report.table(["Query", "Received MB", "Less than the table", *_TIMES], reductions),
-            report.table(["Query", "Received MB", "Without join filters", "Less", *_TIMES], joins),
+            report.table(["Query", "Traffic MB", "Less than the table", *_TIMES], reductions),
+            report.table(["Query", "Traffic MB", "Without join filters", "Less", *_TIMES], joins),
         ]
     )
 

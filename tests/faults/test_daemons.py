@@ -10,11 +10,22 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.ceph.connection import Connection
+from lakehouse_offload.ceph.connection import Connection, connect
+from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.doctor.doctor import examine
+from lakehouse_offload.placement.copies import NAMESPACE, copy_key
 from lakehouse_offload.settings import Settings
+from lakehouse_offload.storage.files import LocalFile
 from tests.lakes import DeltaLake, numbered
-from tests.operating import FEW, PATIENCE_SECONDS, osd_map, run_command, same_rows, wait_for
+from tests.operating import (
+    FEW,
+    PATIENCE_SECONDS,
+    CopiedTable,
+    osd_map,
+    run_command,
+    same_rows,
+    wait_for,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -76,25 +87,39 @@ def test_a_frozen_osd_that_is_never_marked_down(victim, copied):
 
 
 @pytest.mark.filterwarnings("ignore::lakehouse_offload.OffloadWarning")
-def test_only_the_osd_that_timed_out_is_set_aside(victim, copied, monkeypatch):
-    copied.scan(timeout=2)
+def test_only_the_osd_that_timed_out_is_set_aside(victim, tmp_path, monkeypatch):
+    # With replicas, Ceph itself would soon stop the other OSDs' reads too.
+    victim.create_pool("single")
+    victim.ceph("osd", "pool", "set", "single", "size", "1", "--yes-i-really-mean-it")
+    properties = {**victim.properties, "offload.pool": "single"}
+    copied = CopiedTable(tmp_path, properties)
+    copied.scan("always")
+    connection = connect(Settings().updated(properties))
+    key = copy_key(LocalFile(str(copied.path), str(copied.path)))
+
+    def osd_of(part):
+        return connection.osds_of(ObjectName("single", NAMESPACE, f"{key}.{part}"))[0]
+
+    # Without the copy's index, no OSD would be called at all.
+    holders = [osd_of(number) for number in range(copied.row_groups)]
+    frozen = max(set(holders) - {osd_of("index")}, key=holders.count)
     called, execute = [], Connection.execute
 
     def record(connection, target, *arguments):
-        called.append(connection.osd_of(target))
+        called.append(holders[int(target.name.rpartition(".")[2])])
         return execute(connection, target, *arguments)
 
     victim.ceph("osd", "set", "nodown")
     try:
-        victim.processes()["osd.1"].suspend()
+        victim.processes()[f"osd.{frozen}"].suspend()
         monkeypatch.setattr(Connection, "execute", record)
         profile = copied.scan(timeout=2, window=2)
     finally:
         victim.ceph("osd", "unset", "nodown")
-    assert 1 <= called.count(1) <= 2
-    assert profile.reasons["an OSD did not answer in time"] > 5
-    assert profile.row_groups_offloaded > copied.row_groups / 3
-    assert any(one.side == "offloaded" for one in profile.decisions[-12:])
+    assert 1 <= called.count(frozen) <= 2 < holders.count(frozen)
+    timed_out = [one for one in profile.decisions if "did not answer in time" in one.reason]
+    assert [holders[one.row_group] for one in timed_out] == [frozen] * holders.count(frozen)
+    assert profile.row_groups_offloaded > 0
 
 
 def test_the_monitor_is_down(victim, on_cephfs, tmp_path):

@@ -1,4 +1,4 @@
-"""The policy against a model of a cluster, in which every cost is known."""
+"""The policy and the scheduler against a model of a cluster, in which every cost is known."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from lakehouse_offload.scan.run.osds import is_set_aside
 from lakehouse_offload.scan.run.policy import Cost, Policy
 
 STORED, DECODED, ROWS = 4e6, 20e6, 100_000
@@ -90,3 +91,16 @@ def test_a_request_counts_like_a_reply():
     assert not policy.clear_win(group, None)
     assert not policy.wants_count(group, None)
     assert policy.weigh(group, None, 200, insist=False).way == "Chunks"
+
+
+@pytest.mark.parametrize(
+    ("timed_out", "avoided", "called"),
+    [
+        ([(7, 1, 2)], [(7, 3, 4)], [(1, 7, 2), (3, 4, 5), ()]),
+        ([(1, 7, 2), (7, 3, 4)], [(7, 5, 6), (5, 7, 6)], [(1, 2, 3), (3, 4, 5)]),
+        ([()], [()], [(1, 2, 3)]),
+    ],
+    ids=["a slow primary", "a frozen OSD that blocks its peers", "silent monitors"],
+)
+def test_a_timeout_is_blamed_on_one_osd(timed_out, avoided, called):
+    assert [osds for osds in avoided + called if is_set_aside(osds, timed_out)] == avoided

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from lakehouse_offload import _native
+from lakehouse_offload.model.columns import Path
 from lakehouse_offload.model.predicate import Compare, In, Operator, Predicate, Value, any_of
 from lakehouse_offload.model.statistics import Bounds
 from lakehouse_offload.scan.plan.binding import Binding
@@ -45,7 +46,7 @@ def index_lookups(
         has_bloom_filter, has_page_index = parquet.native.indexes(leaf, _MIN_INDEXED_ROWS)
         keys = _bloom_keys(term, kind) if has_bloom_filter else ()
         if has_page_index and _is_clustered(parquet, leaf, kind):
-            ends = {_LOWER: 0, _UPPER: 1}
+            ends: dict[Path, int] = {_LOWER: 0, _UPPER: 1}
             test = kernel_filter(_rules_out(term), ends, dict.fromkeys(ends, kind))
         if keys or test:
             lookups.append(IndexLookup(leaf, keys, test))

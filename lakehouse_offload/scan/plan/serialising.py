@@ -36,7 +36,7 @@ def encode_file_scans(scans: Sequence[FileScan]) -> bytes:
     encoder = _Encoder()
     trees = [encoder.tree(*pair) for pair in zip(scans, [None, *scans], strict=False)]
     text = json.dumps(trees, separators=(",", ":")).encode()
-    return b"%b%d\n%b\n%b" % (_MAGIC, VERSION, text, encoder.data)
+    return b"%b%d\n%b\n%b" % (_MAGIC, VERSION, text, bytes(encoder.data))
 
 
 def decode_file_scans(message: bytes) -> list[FileScan]:

@@ -8,7 +8,7 @@ is done only once some OSD has stopped answering.
 import errno
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -40,8 +40,8 @@ class OsdScheduler:
         self._is_sized = settings.window is not None
         self._answers = 0
         self._call_seconds = 0.0
-        self._set_aside: dict[int | None, CephError] = {}
-        """OSDs that timed out. None stands for all that the monitors would not name."""
+        self._timeouts: dict[tuple[int, ...], CephError] = {}
+        """By the OSDs of the object, which are none if the monitors would not name them."""
 
     def scan(self, extent: Extent, request: bytes, likely_bytes: float) -> Answer:
         answer = self._send(call_scan, extent.object, request, likely_bytes)
@@ -66,13 +66,13 @@ class OsdScheduler:
         connection = self._connection = self._connection or connect(self._settings)
         self._slots.get()
         try:
-            if self._set_aside:
+            if self._timeouts:
                 self._require_answering(connection, target)
             try:
                 result = operation(connection, target, *given)
             except CephError as error:
                 if error.errno == errno.ETIMEDOUT:
-                    self._set_aside[connection.osd_of(target)] = error.anew()
+                    self._timeouts[connection.osds_of(target)] = error.anew()
                 raise
         finally:
             self._slots.put(None)
@@ -84,13 +84,25 @@ class OsdScheduler:
         return result
 
     def _require_answering(self, connection: Connection, target: ObjectName) -> None:
-        if not self._answers and len(self._set_aside) >= _SILENT_OSDS:
-            raise next(iter(self._set_aside.copy().values())).anew()
-        if timeout := self._set_aside.get(connection.osd_of(target)):
-            raise timeout.anew()
+        timeouts = self._timeouts.copy()
+        is_cut_off = not self._answers and len({osds[:1] for osds in timeouts}) >= _SILENT_OSDS
+        if is_cut_off or is_set_aside(connection.osds_of(target), timeouts):
+            raise next(iter(timeouts.values())).anew()
 
     def _widen(self, window: int) -> None:
         with self._lock:
             while self.window < window:
                 self.window += 1
                 self._slots.put(None)
+
+
+def is_set_aside(osds: tuple[int, ...], timed_out: Collection[tuple[int, ...]]) -> bool:
+    """Tell whether an object on these OSDs would time out, as others did. Primaries come first.
+
+    A timeout is the primary's fault, unless one of the replicas has timed out as a primary too: a
+    healthy OSD stops serving reads when a frozen replica no longer renews its lease.
+    """
+    primaries = {one[0] for one in timed_out if one}
+    frozen = {replica for one in timed_out for replica in one[1:] if replica in primaries}
+    silent = {one[:1] for one in timed_out if frozen.isdisjoint(one[1:])}
+    return osds[:1] in silent or not frozen.isdisjoint(osds)

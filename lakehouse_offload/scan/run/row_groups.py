@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import pyarrow as pa
 
@@ -30,7 +31,7 @@ _COUNTING = Choice("Plain", 0)
 # Each is a few megabytes at most, and usually a few kilobytes.
 _MERGED_REPLIES = 64
 
-Piece = pa.RecordBatch | _native.Exported
+Piece: TypeAlias = pa.RecordBatch | _native.Exported
 """Some rows. A reply of a few is still native: see `as_batches`."""
 
 
