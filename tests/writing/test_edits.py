@@ -5,6 +5,7 @@ import os
 import random
 from pathlib import Path
 
+import deltalake
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -133,3 +134,21 @@ def test_a_failure_leaves_no_file(filled, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         edit(table, In(("id",), (1, 11)), rows=failing())
     assert sorted(tmp_path.rglob("*.parquet")) == sorted(files_of(table))
+
+
+def test_the_osds_search_and_delta_row_groups_are_copied(
+    ceph_location, ceph_properties, storage_options, copied
+):
+    options = {"storage_options": storage_options} if ceph_location.startswith("s3") else {}
+    groups = deltalake.WriterProperties(max_row_group_size=5000)
+    chance = random.Random(1)
+    tokens = [chance.randbytes(16).hex() for _ in range(50_000)]
+    rows = pa.table({"id": range(50_000), "s": tokens})
+    lo.write_deltalake(ceph_location, rows, writer_properties=groups, **options)
+    table = lo.DeltaTable(ceph_location, properties=ceph_properties, **options)
+    with lo.profile() as profile:
+        assert table.delete(f"s = '{tokens[12345]}'")["num_deleted_rows"] == 1
+    assert profile.row_groups_offloaded
+    assert copied == [0, 1, *range(3, 10)]
+    rows = pa.table(deltalake.DeltaTable(ceph_location, **options).scan())
+    assert sorted(rows["id"].to_pylist()) == [n for n in range(50_000) if n != 12345]

@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 import pytest
 
 import lakehouse_offload as lo
+from lakehouse_offload.model.columns import columns_by_name
+from lakehouse_offload.rows.inputs import as_rows, whole_rows
 from lakehouse_offload.writing.inputs import plain_rows
 
 WORDS = ["a", None, "longer than a view holds inline", "a", "a"]
@@ -116,3 +118,21 @@ def test_both_formats_take_every_spelling(catalog, tmp_path):
     lo.write_deltalake(tmp_path / "delta", given)
     expected = plain_rows(given, keep_uuid=False).read_all().to_pylist()
     assert lo.DeltaTable(tmp_path / "delta").to_pyarrow_table().to_pylist() == expected
+
+
+def test_a_stream_that_turns_invalid_leaves_no_file(catalog, tmp_path):
+    good = pa.record_batch({"a": [str(n) for n in range(20_000)]})
+    bad = pa.record_batch({"a": pa.array([b"\xff"]).view(pa.string())})
+    properties = {"write.target-file-size-bytes": "1", "write.parquet.row-group-limit": "5000"}
+    table = catalog.create_table("db.t", good.schema, properties=properties)
+    for write in (table.append, lambda rows: lo.write_deltalake(tmp_path / "delta", rows)):
+        with pytest.raises(lo.OffloadError, match="'a' holds an invalid value"):
+            write(pa.RecordBatchReader.from_batches(good.schema, [good, good, good, bad]))
+    assert not list(tmp_path.rglob("*.parquet"))
+
+
+def test_pending_rows_take_every_spelling():
+    given = spelled_rows().select(["list_view_2", "string_view_1", "runs_6"])
+    plain = plain_rows(given).read_all()
+    batches = whole_rows(as_rows(given), columns_by_name(plain.schema), [])
+    assert pa.Table.from_batches(batches).to_pylist() == given.to_pylist()
