@@ -54,8 +54,6 @@ class Footer:
         would falsify are withheld."""
     def int96_leaves(self) -> list[bool]:
         """Whether each leaf is an INT96, which `schema()` gives as nanoseconds."""
-    def leaf_sizes(self) -> list[tuple[int, int]]:
-        """Stored bytes and value count (nulls included) of each leaf, over all row groups."""
     def indexes(self, leaf: int, fewest_rows: int) -> tuple[bool, bool]:
         """Whether some chunk of a leaf has a Bloom filter, and whether one of at least
         `fewest_rows` rows has a page index."""

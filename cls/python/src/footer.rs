@@ -129,16 +129,6 @@ impl Footer {
             .collect()
     }
 
-    fn leaf_sizes(&self) -> Vec<(i64, i64)> {
-        let sizes = |leaf| {
-            let chunks = self.parsed.metadata.row_groups().iter().map(|group| group.column(leaf));
-            chunks.fold((0, 0), |sum, chunk| {
-                (sum.0 + chunk.compressed_size(), sum.1 + chunk.num_values())
-            })
-        };
-        (0..self.parsed.schema().num_columns()).map(sizes).collect()
-    }
-
     fn indexes(&self, leaf: usize, fewest_rows: i64) -> PyResult<(bool, bool)> {
         guarded(|| {
             let groups = || self.parsed.metadata.row_groups().iter();
