@@ -98,7 +98,7 @@ def race(title, target, runs, ours, peer):
     return [title, *walls, report.times(peer_wall / wall), *cpus, target]
 
 
-def upsert(tables, row_count, runs):
+def upsert(tables, row_count, target, runs):
     given = changes(row_count)
 
     def merge(table):
@@ -107,7 +107,7 @@ def upsert(tables, row_count, runs):
 
     return race(
         f"Iceberg `upsert` of {len(given):,} rows into {row_count:,}, against deltalake's `merge`",
-        "2x, and linear",
+        target,
         runs,
         (lambda: tables.iceberg("ours"), lambda table: table.upsert(given, ["id"])),
         (lambda: tables.delta("peer"), merge),
@@ -155,9 +155,9 @@ def _row_count(table):
 def run(lab, runs, row_count=10_000_000, partitions=5000):
     folder = lab.scratch / "writes"
     lines = []
-    for size in (row_count // 4, row_count):
+    for size, target in ((row_count // 4, "linear growth"), (row_count, "2x")):
         tables = Tables(folder, size)
-        lines.append(upsert(tables, size, runs))
+        lines.append(upsert(tables, size, target, runs))
         if size == row_count:
             lines += deletes(tables, size, runs)
         shutil.rmtree(folder)
