@@ -3,7 +3,8 @@ aggregates and computed columns. `model.predicate` has the bridges to and from p
 
 Each function below builds a call of the kernel's, whose list is in `expression/functions.rs`.
 Unless it says otherwise, a call is null where an argument is. No type is converted implicitly.
-A value that does not fit its type raises `OutOfRangeError`, if the result depends on it.
+A call fails in a row whose value does not fit its type, or on which hosts might disagree. That
+raises `OutOfRangeError`, if the result depends on it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -54,11 +55,30 @@ class Apply(Operation):
 
 
 _ARITHMETIC = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
+_ARITHMETIC |= {"//": "quotient", "%": "remainder"}
+_LITERAL_TYPES = {
+    bool: pa.bool_(),
+    int: pa.int64(),
+    float: pa.float64(),
+    str: pa.string(),
+    bytes: pa.binary(),
+}
 _COMPARISONS = {"=": "equal", "!=": "not_equal", "<": "less", "<=": "less_or_equal"}
 
 
+def literal(value: Value | str) -> LiteralValue:
+    plain = value.encode() if isinstance(value, str) else value
+    return LiteralValue(_LITERAL_TYPES[type(value)], int(plain) if type(plain) is bool else plain)
+
+
+def call(function: str, kind: pa.DataType, *arguments: Expression | Value | str) -> Apply:
+    parts = (one if isinstance(one, Expression) else literal(one) for one in arguments)
+    return Apply(kind, tuple(parts), function)
+
+
 def arithmetic(operator: str, left: Expression, right: Expression, kind: pa.DataType) -> Apply:
-    """Apply +, - or * to two floats, or to two integers or decimals; or / to two floats.
+    """Apply +, - or * to two floats, or to two integers or decimals; / to two floats; or
+    //, which rounds towards zero, or % to two integers.
 
     Decimals count as their unscaled integers, so their scales must already suit `kind`.
     """
@@ -71,6 +91,11 @@ def cast(argument: Expression, kind: pa.DataType) -> Apply:
     A decimal fits a double only if its unscaled value is within 2**53.
     """
     return Apply(kind, (argument,), "cast")
+
+
+def to_integer(argument: Expression, kind: pa.DataType) -> Apply:
+    """Convert a whole float, or the integer that a boolean, a date or a time is stored as."""
+    return Apply(kind, (argument,), "to_integer")
 
 
 def comparison(
@@ -98,6 +123,23 @@ def case(branches: Sequence[tuple[Expression, Expression]], otherwise: Expressio
 def coalesce(*arguments: Expression) -> Apply:
     """Give the first argument that is not null. They have one type."""
     return Apply(arguments[0].type, arguments, "coalesce")
+
+
+def fail_if(value: Expression, condition: Expression) -> Apply:
+    return Apply(value.type, (value, condition), "fail_if")
+
+
+def recover(value: Expression, otherwise: Expression) -> Apply:
+    """Give `otherwise` in the rows where `value` fails."""
+    return Apply(value.type, (value, otherwise), "recover")
+
+
+def representative(value: Expression, by: Sequence[Expression] = ()) -> Apply:
+    """A group key that does not tell groups apart: `by` does, together with the other keys.
+
+    It is the value in a group's first row. A row in which one of `by` fails is a group of its own.
+    """
+    return Apply(value.type, (value, *by), "representative")
 
 
 def struct_field(struct: Expression, name: str) -> Apply:

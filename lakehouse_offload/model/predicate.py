@@ -45,6 +45,15 @@ class In(Test):
 
 
 @dataclass(frozen=True)
+class InBitmap(Test):
+    """The bit for a value is set. Values are stored as integers, and fit an int64."""
+
+    first: int
+    """The value that the lowest bit of the first byte stands for."""
+    bits: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
 class IsNull(Test):
     """The only test that also takes structs, lists and maps."""
 

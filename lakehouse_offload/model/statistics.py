@@ -4,7 +4,7 @@ The rule for a single test is native (`cls/python/src/bounds.rs`), since each ro
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lakehouse_offload import _native
 from lakehouse_offload.model.columns import Path
@@ -14,6 +14,7 @@ from lakehouse_offload.model.predicate import (
     And,
     Compare,
     In,
+    InBitmap,
     MayBeIn,
     Or,
     Predicate,
@@ -89,6 +90,8 @@ def residual(predicate: Predicate, verdicts: Iterator[Verdict]) -> Predicate:
         return TRUE if may_pass else FALSE
     if isinstance(predicate, In) and end - start < len(predicate.values):
         return In(predicate.path, predicate.values[start:end], negated=predicate.negated)
+    if isinstance(predicate, InBitmap) and end - start < len(predicate.bits):
+        return replace(predicate, first=predicate.first + 8 * start, bits=predicate.bits[start:end])
     return predicate
 
 
@@ -118,6 +121,8 @@ def _share_in_range(test: Test, bounds: Bounds) -> float | None:
         return None
     if isinstance(test, In) and isinstance(lower, int):
         return min(1.0, len(test.values) / (upper - lower + 1))
+    if isinstance(test, InBitmap):
+        return min(1.0, int.from_bytes(test.bits, "little").bit_count() / (upper - lower + 1))
     if isinstance(test, MayBeIn):
         return min(1.0, test.key_count / (upper - lower + 1))
     if isinstance(test, Compare) and not isinstance(test.value, bytes):

@@ -64,8 +64,8 @@ impl Scan {
             (selection, untested_from) = (up_to(&selection, limit as usize), None);
         }
         let output = match (&request.aggregation, &request.computation) {
-            (Some(plan), _) => Output::Aggregates(Aggregator::new(plan)?),
-            (_, Some(plan)) => Output::Computed(Computer::new(plan)?),
+            (Some(plan), _) => Output::Aggregates(Aggregator::new(plan, deadline)?),
+            (_, Some(plan)) => Output::Computed(Computer::new(plan, deadline)?),
             _ => {
                 let Schema { fields, metadata } = &columns.schema;
                 let fields = fields[..used.len()].to_vec();

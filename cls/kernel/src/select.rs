@@ -43,7 +43,7 @@ pub fn select(
                 || later.iter().any(|stage| stage.columns.contains(&column))
         };
         let enough = request.limit.filter(|_| later.is_empty() && request.top.is_none());
-        let program = Program::compile(stage.terms.iter().copied())?;
+        let program = Program::compile(stage.terms.iter().copied())?.until(deadline);
         let batches = columns
             .open(&stage.columns, true, &selection, FILTER_BATCH_ROWS, input)?
             .until(halfway(), program.may_be_slow());

@@ -5,7 +5,7 @@
 
 use pyo3::basic::CompareOp;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyBytes, PyTuple};
 
 type Value<'py> = Bound<'py, PyAny>;
 
@@ -25,7 +25,8 @@ pub struct Verdict(
     bool,
     /// Some rows may fail.
     bool,
-    /// The run of an `In`'s values that the rows may hold. The others need not travel.
+    /// The run of an `In`'s values, or of a bitmap's bytes, that the rows may hold. The others
+    /// need not travel.
     (usize, usize),
 );
 
@@ -38,6 +39,8 @@ pub struct Test<'py> {
 enum Kind<'py> {
     Compare(CompareOp, Value<'py>),
     In(Bound<'py, PyTuple>),
+    /// The value of the first bit, and the bits.
+    InBitmap(i128, Bound<'py, PyBytes>),
     IsNull,
     IsNan,
     StartsWith(Vec<u8>),
@@ -58,6 +61,10 @@ impl<'py> Test<'py> {
                 Kind::Compare(operator, test.getattr("value")?)
             }
             "In" => Kind::In(test.getattr("values")?.cast_into()?),
+            "InBitmap" => Kind::InBitmap(
+                test.getattr("first")?.extract()?,
+                test.getattr("bits")?.cast_into()?,
+            ),
             "IsNull" => Kind::IsNull,
             "IsNan" => Kind::IsNan,
             "StartsWith" => Kind::StartsWith(test.getattr("prefix")?.extract()?),
@@ -114,11 +121,26 @@ impl<'py> Test<'py> {
                 let inside = low.is_some_and(|o| o.is_eq()) && high.is_some_and(|o| o.is_eq());
                 (!outside, !inside)
             }
+            Kind::InBitmap(..) => (any_listed, true),
             Kind::Other => (true, true),
         })
     }
 
     fn values_within(&self, bounds: &Bounds<'py>) -> PyResult<(usize, usize)> {
+        if let Kind::InBitmap(first, bits) = &self.kind {
+            let bytes = bits.as_bytes();
+            let byte = |end: &Option<Value<'py>>, after: i128, open: usize| match end {
+                Some(end) => {
+                    let at = end.extract::<i128>()?.saturating_sub(*first).div_euclid(8) + after;
+                    PyResult::Ok(at.clamp(0, bytes.len() as i128) as usize)
+                }
+                None => Ok(open),
+            };
+            let mut used = (byte(&bounds.lower, 0, 0)?..byte(&bounds.upper, 1, bytes.len())?)
+                .filter(|&at| bytes[at] != 0);
+            let run = used.next().map(|start| (start, used.next_back().unwrap_or(start) + 1));
+            return Ok(run.unwrap_or((0, 0)));
+        }
         let Kind::In(values) = &self.kind else { return Ok((0, 0)) };
         let count = |operator, end: &Value<'py>| {
             let (mut low, mut high) = (0, values.len());

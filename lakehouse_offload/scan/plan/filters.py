@@ -12,6 +12,7 @@ from lakehouse_offload.model.expression import (
     ColumnRef,
     Expression,
     LiteralValue,
+    call,
     negation,
     struct_field,
 )
@@ -20,6 +21,7 @@ from lakehouse_offload.model.predicate import (
     Compare,
     Holds,
     In,
+    InBitmap,
     KeyIn,
     Matches,
     MayBeIn,
@@ -72,9 +74,9 @@ def _operand(expression: Expression, scope: _Scope) -> _Operand:
             operands = dict(zip(paths, (_operand(one, scope) for one in arguments), strict=True))
             return _predicate(predicate, operands.__getitem__), kind
     assert isinstance(expression, Apply)
-    call = expression.function, pa.schema([("", kind)]).serialize().to_pybytes()
+    called = expression.function, pa.schema([("", kind)]).serialize().to_pybytes()
     inner = [_computed(_operand(one, scope)) for one in expression.arguments]
-    return _native.Expression("Call", inner, call=call), kind
+    return _native.Expression("Call", inner, call=called), kind
 
 
 def _computed(operand: _Operand) -> _native.Expression:
@@ -86,6 +88,10 @@ def _predicate(predicate: Predicate, scope: _Scope) -> _native.Expression:
     kind = type(predicate).__name__
     if isinstance(predicate, And | Or):
         return _native.Expression(kind, [_predicate(term, scope) for term in predicate.terms])
+    if isinstance(predicate, InBitmap):
+        value = ColumnRef(scope(predicate.path)[1], predicate.path)
+        found = call("in_bitmap", pa.bool_(), value, predicate.first, predicate.bits)
+        predicate = Holds(found, predicate.negated)
     if isinstance(predicate, Holds):
         condition = predicate.expression
         return _computed(_operand(negation(condition) if predicate.negated else condition, scope))

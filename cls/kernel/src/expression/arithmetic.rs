@@ -10,6 +10,8 @@ use arrow_buffer::{BooleanBuffer, NullBuffer};
 use arrow_schema::DataType;
 
 use super::functions::nulls_of_any;
+use super::parameters::{Parameters, Prepared, by_row, integers};
+use super::value::Value;
 use crate::Result;
 use crate::conform::promote;
 use crate::lanes::{Lanes, integers_as, mistyped};
@@ -35,6 +37,60 @@ pub fn divide(arguments: &[ArrayRef], kind: &DataType) -> Result<ArrayRef> {
         return Err(mistyped());
     }
     binary(arguments, kind, |_, _| (0, true), |a, b| a / b)
+}
+
+/// Only of integers. It rounds towards zero.
+pub fn quotient(arguments: &[ArrayRef], kind: &DataType) -> Result<ArrayRef> {
+    binary(arguments, kind, |a, b| a.checked_div(b).map_or((0, true), |q| (q, false)), |a, b| a / b)
+}
+
+/// It has the sign of the dividend. Hosts differ on a divisor of -1, whose quotient may overflow.
+pub fn remainder(arguments: &[ArrayRef], kind: &DataType) -> Result<ArrayRef> {
+    binary(
+        arguments,
+        kind,
+        |a, b| if b == 0 || b == -1 { (0, true) } else { (a % b, false) },
+        |a, b| a % b,
+    )
+}
+
+pub fn round(parameters: Parameters) -> Result<Prepared> {
+    let rounded: fn(f64) -> f64 = match &*parameters.text(0)? {
+        "down" => f64::floor,
+        "up" => f64::ceil,
+        "half_away" => f64::round,
+        "half_even" => f64::round_ties_even,
+        _ => return Err(mistyped()),
+    };
+    Ok(Box::new(move |array| {
+        let Lanes::Real(values) = Lanes::of(array) else { return Err(mistyped()) };
+        Ok(by_row(array, &values, |value| Ok(Some(rounded(value)))))
+    }))
+}
+
+/// The literals are the value that the first bit stands for, and the bits.
+pub fn in_bitmap(parameters: Parameters) -> Result<Prepared> {
+    let (first, bits) = (parameters.integer(0)?, parameters.bytes(1)?);
+    Ok(Box::new(move |array| {
+        let values = integers(array)?;
+        let is_set = |row: usize| {
+            let at = values[row].abs_diff(first) as usize;
+            values[row] >= first && bits.get(at / 8).is_some_and(|byte| byte >> (at % 8) & 1 == 1)
+        };
+        Ok(Value::boolean(BooleanBuffer::collect_bool(values.len(), is_set), array.logical_nulls()))
+    }))
+}
+
+/// A whole float, or the integer that a boolean, a date or a time is stored as.
+pub fn to_integer(arguments: &[ArrayRef], kind: &DataType) -> Result<ArrayRef> {
+    let [array] = arguments else { return Err(mistyped()) };
+    let nulls = array.logical_nulls();
+    match Lanes::of(array) {
+        Lanes::Real(values) => {
+            fitting(values.iter().map(|&real| (real as i128, real.fract() != 0.0)), nulls, kind)
+        }
+        lanes => fitting(lanes.wide()?.iter().map(|&value| (value, false)), nulls, kind),
+    }
 }
 
 pub fn cast(arguments: &[ArrayRef], kind: &DataType) -> Result<ArrayRef> {

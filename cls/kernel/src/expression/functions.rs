@@ -1,7 +1,7 @@
-//! The functions that an expression can call. `model/expression.py` says what each one means.
+//! The functions that an expression can call. `model/{expression,functions}.py` say what each one means.
 //!
-//! To add one, give it a row in [`FUNCTIONS`]; workers then announce it. A name's meaning never
-//! changes, since clients of other releases rely on it.
+//! To add one, give it a row in one of the two lists; workers then announce it. A name's meaning
+//! never changes, since clients of other releases rely on it.
 
 use std::sync::Arc;
 
@@ -12,13 +12,17 @@ use arrow_buffer::NullBuffer;
 use arrow_ord::cmp;
 use arrow_schema::{ArrowError, DataType};
 
+use super::parameters::{Parameters, Prepared};
 use super::value::Value;
-use super::{arithmetic, logic};
+use super::{arithmetic, json, logic, nested, text, times};
 use crate::Result;
 use crate::conform::{promote, struct_field};
 use crate::lanes::{mistyped, sortable};
 
 use Function::{Checked, Logic, Plain};
+
+/// It gives its first argument. An aggregation groups by the others instead.
+pub const REPRESENTATIVE: &str = "representative";
 
 pub const FUNCTIONS: &[(&str, Function)] = &[
     ("add", Checked(arithmetic::add)),
@@ -34,6 +38,47 @@ pub const FUNCTIONS: &[(&str, Function)] = &[
     ("field", Plain(field)),
     ("case", Logic(logic::case)),
     ("coalesce", Logic(logic::coalesce)),
+    ("recover", Logic(logic::recover)),
+    ("fail_if", Logic(logic::fail_if)),
+    (REPRESENTATIVE, Logic(|arguments, _, _| arguments.first().cloned().ok_or_else(mistyped))),
+    ("quotient", Checked(arithmetic::quotient)),
+    ("remainder", Checked(arithmetic::remainder)),
+    ("to_integer", Checked(arithmetic::to_integer)),
+    ("concat", Checked(text::concat)),
+    ("size", Plain(nested::size)),
+    ("find", Plain(nested::find)),
+    ("element", Plain(nested::element)),
+];
+
+/// Takes the literals that follow a call's first argument.
+type Preparation = fn(Parameters) -> Result<Prepared>;
+
+pub const PREPARED_FUNCTIONS: &[(&str, Preparation)] = &[
+    ("round", arithmetic::round),
+    ("in_bitmap", arithmetic::in_bitmap),
+    ("shift", times::shift),
+    ("floor_divide", times::floor_divide),
+    ("round_divide", times::round_divide),
+    ("modulo", times::modulo),
+    ("month_of_day", times::month_of_day),
+    ("first_day_of_month", times::first_day_of_month),
+    ("format_time", times::format_time),
+    ("lower", text::lower),
+    ("upper", text::upper),
+    ("length", text::length),
+    ("byte_length", text::byte_length),
+    ("slice", text::slice),
+    ("trim", text::trim),
+    ("position", text::position),
+    ("split_part", text::split_part),
+    ("replace", text::replace),
+    ("extract", text::extract),
+    ("parse", text::parse),
+    ("json_valid", json::valid),
+    ("json_exists", json::exists),
+    ("json_source", json::source),
+    ("json_value", json::value),
+    ("json_text", json::text),
 ];
 
 /// Takes arrays of one length, none of them a dictionary array, and the type of the result.

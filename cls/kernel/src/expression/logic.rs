@@ -46,6 +46,22 @@ pub fn coalesce(arguments: &[Value], kind: &DataType, rows: usize) -> Result<Val
     first_of(&branches, last, kind, rows)
 }
 
+/// The first argument, and the second in the rows where that has failed.
+pub fn recover(arguments: &[Value], kind: &DataType, rows: usize) -> Result<Value> {
+    let [first, second] = arguments else { return Err(mistyped()) };
+    let unfailed = Value::from(first.array.clone());
+    match &first.failed {
+        Some(failed) => first_of(&[(failed.clone(), &unfailed, second)], &unfailed, kind, rows),
+        None => Ok(unfailed),
+    }
+}
+
+/// The first argument, failed in the rows where the second is true.
+pub fn fail_if(arguments: &[Value], _: &DataType, _: usize) -> Result<Value> {
+    let [value, condition] = arguments else { return Err(mistyped()) };
+    Ok(value.clone().failing(condition.failed.iter().chain([&condition.rows_that_are(true)?])))
+}
+
 /// A branch is the rows that take it, the value that says so, and the value that they take.
 fn first_of(
     branches: &[(BooleanBuffer, &Value, &Value)],

@@ -8,11 +8,18 @@ mod arithmetic;
 mod bloom;
 mod bytes;
 mod functions;
+mod json;
 mod logic;
+mod nested;
 mod numbers;
+mod parameters;
 mod pattern;
 mod test;
+mod text;
+mod times;
 mod value;
+
+use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
 use arrow_array::{Array, ArrayRef, UInt32Array};
@@ -23,19 +30,25 @@ use arrow_select::take::take;
 use offload_protocol::{Expression, ExpressionKind};
 
 pub use self::bloom::bloom_filter;
-use self::functions::{FUNCTIONS, Function};
+pub use self::functions::REPRESENTATIVE;
+use self::functions::{FUNCTIONS, Function, PREPARED_FUNCTIONS};
+use self::parameters::{Parameters, Prepared};
 pub use self::pattern::check_pattern;
 use self::test::Test;
-use self::value::Value;
+pub use self::value::Value;
 use crate::ipc::read_batch;
 use crate::{Error, Result};
 
 /// Up to this many tests of numbers and strings are quick on any batch.
 const MAX_QUICK_NODES: usize = 64;
+/// A batch that takes longer than this is given up once its deadline has passed.
+const MAX_BATCH_TIME: Duration = Duration::from_millis(200);
 
 /// All that a request may name among its `needs`.
 pub fn features() -> impl Iterator<Item = &'static str> {
-    offload_protocol::FEATURES.into_iter().chain(FUNCTIONS.iter().map(|&(name, _)| name))
+    let functions = FUNCTIONS.iter().map(|&(name, _)| name);
+    let prepared = PREPARED_FUNCTIONS.iter().map(|&(name, _)| name);
+    offload_protocol::FEATURES.into_iter().chain(functions).chain(prepared)
 }
 
 /// Several expressions, compiled so that a call which they share is made once.
@@ -45,6 +58,7 @@ pub struct Program {
     nodes: Vec<Node>,
     results: Vec<usize>,
     has_pattern_or_call: bool,
+    deadline: Option<Instant>,
 }
 
 struct Node {
@@ -60,6 +74,7 @@ enum Operation {
     Literal(ArrayRef),
     Test(Test),
     Call(Function, DataType),
+    Prepared(Prepared),
 }
 
 /// The nodes that a program has so far.
@@ -78,6 +93,11 @@ impl Program {
             program.results.push(result);
         }
         Ok(program)
+    }
+
+    /// Callers stop between batches. This also stops them within one that is very slow.
+    pub fn until(self, deadline: Option<Instant>) -> Self {
+        Self { deadline, ..self }
     }
 
     /// Whether one batch could take a large part of a call's time.
@@ -115,17 +135,17 @@ impl Program {
             let add_column = || self.push(Operation::Column(column), Vec::new());
             operands.push(*known.columns.entry(column).or_insert_with(add_column));
         }
-        for argument in &expression.arguments {
+        let prepared = is_call.then(|| prepared(expression)).transpose()?.flatten();
+        let varying = if prepared.is_some() { 1 } else { usize::MAX };
+        for argument in expression.arguments.iter().take(varying) {
             operands.push(self.add(argument, known)?);
         }
         let operation = match expression.kind {
             ExpressionKind::Column => return operands.pop().ok_or_else(incomplete),
-            ExpressionKind::Literal => {
-                Operation::Literal(read_batch(&expression.values)?.column(0).clone())
-            }
+            ExpressionKind::Literal => Operation::Literal(literal(expression)?),
             ExpressionKind::And => Operation::Call(Function::Logic(logic::and), DataType::Boolean),
             ExpressionKind::Or => Operation::Call(Function::Logic(logic::or), DataType::Boolean),
-            ExpressionKind::Call => call(expression)?,
+            ExpressionKind::Call => prepared.map_or_else(|| call(expression), Ok)?,
             _ => Operation::Test(Test::compile(expression)?),
         };
         self.has_pattern_or_call |= is_call || expression.kind == ExpressionKind::Matches;
@@ -145,9 +165,14 @@ impl Program {
         node
     }
 
-    fn run(&self, column_at: &dyn Fn(u32) -> ArrayRef, rows: usize) -> Result<Vec<Value>> {
+    /// The values of each expression, with the rows in which it failed.
+    pub fn run(&self, column_at: &dyn Fn(u32) -> ArrayRef, rows: usize) -> Result<Vec<Value>> {
         let mut values: Vec<Option<Value>> = Vec::with_capacity(self.nodes.len());
+        let give_up_at = self.deadline.map(|end| end.max(Instant::now() + MAX_BATCH_TIME));
         for (index, node) in self.nodes.iter().enumerate() {
+            if give_up_at.is_some_and(|end| Instant::now() > end) {
+                return Err(Error::TooLarge("the work on an expression"));
+            }
             values.push(match &node.operation {
                 Operation::Column(column) => Some(column_at(*column).into()),
                 Operation::Literal(_) => None,
@@ -163,6 +188,11 @@ impl Program {
                     function.is_strict(),
                     |operands, rows| function.apply(operands, kind, rows),
                 )?),
+                Operation::Prepared(function) => {
+                    Some(self.apply(node, &values, rows, true, |operands, _| {
+                        Ok(function(&operands[0].plain()?)?.failing(&operands[0].failed))
+                    })?)
+                }
             });
             for &operand in node.operands.iter().filter(|&&at| self.nodes[at].last_user == index) {
                 values[operand] = None;
@@ -211,12 +241,25 @@ fn call(expression: &Expression) -> Result<Operation> {
     let found = FUNCTIONS.iter().find(|(known, _)| known == name);
     let (_, function) =
         found.ok_or_else(|| Error::invalid(format!("there is no function {name}")))?;
-    let schema =
-        try_schema_from_ipc_buffer(expression.result_type.as_ref().ok_or_else(incomplete)?)?;
-    Ok(Operation::Call(
-        *function,
-        schema.fields.first().ok_or_else(incomplete)?.data_type().clone(),
-    ))
+    Ok(Operation::Call(*function, result_type(expression)?))
+}
+
+/// `None` unless the call's function is of this kind.
+fn prepared(call: &Expression) -> Result<Option<Operation>> {
+    let is_called = |&&(name, _): &&(&str, _)| call.function.as_deref() == Some(name);
+    let Some((_, prepare)) = PREPARED_FUNCTIONS.iter().find(is_called) else { return Ok(None) };
+    let (_, rest) = call.arguments.split_first().ok_or_else(incomplete)?;
+    let literals = rest.iter().map(literal).collect::<Result<_>>()?;
+    Ok(Some(Operation::Prepared(prepare(Parameters { literals, kind: result_type(call)? })?)))
+}
+
+fn literal(expression: &Expression) -> Result<ArrayRef> {
+    Ok(read_batch(&expression.values)?.column(0).clone())
+}
+
+fn result_type(call: &Expression) -> Result<DataType> {
+    let schema = try_schema_from_ipc_buffer(call.result_type.as_ref().ok_or_else(incomplete)?)?;
+    Ok(schema.fields.first().ok_or_else(incomplete)?.data_type().clone())
 }
 
 fn incomplete() -> Error {

@@ -25,6 +25,6 @@ pub fn compile(pattern: &[u8]) -> Result<ValueTest> {
     }))
 }
 
-fn regex(pattern: &[u8]) -> Result<Regex> {
+pub fn regex(pattern: &[u8]) -> Result<Regex> {
     Ok(RegexBuilder::new(str::from_utf8(pattern)?).size_limit(MAX_COMPILED_BYTES).build()?)
 }

@@ -1,6 +1,7 @@
 //! Computed columns: the values of expressions, in place of the columns that they are made from.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use arrow_array::{RecordBatch, RecordBatchOptions};
 use arrow_ipc::convert::try_schema_from_ipc_buffer;
@@ -23,9 +24,9 @@ pub struct Computer {
 }
 
 impl Computer {
-    pub fn new(plan: &Computation) -> Result<Self> {
+    pub fn new(plan: &Computation, deadline: Option<Instant>) -> Result<Self> {
         let schema = Arc::new(try_schema_from_ipc_buffer(&plan.schema)?);
-        Ok(Self { program: Program::compile(&plan.columns)?, schema })
+        Ok(Self { program: Program::compile(&plan.columns)?.until(deadline), schema })
     }
 
     pub fn next_batch(&self, batches: &mut Batches) -> Result<Option<RecordBatch>> {

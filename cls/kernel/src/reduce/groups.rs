@@ -17,7 +17,7 @@ const NULL: u32 = 0;
 const RECENT_SLOTS: usize = 256;
 
 pub struct Groups {
-    /// For each key column: its values' codes, and the codes of those paired with the earlier columns'.
+    /// For each column that is grouped by: its values' codes, and the codes of those paired with the earlier columns'.
     coders: Vec<(Coder, Coder)>,
     /// For each key column, the keys of the groups, in pieces.
     keys: Vec<Vec<ArrayRef>>,
@@ -26,16 +26,17 @@ pub struct Groups {
 }
 
 impl Groups {
-    pub fn new(key_count: usize) -> Self {
-        let coders = (0..key_count).map(|_| Default::default()).collect();
+    /// Rows are told apart by `by_count` columns, and each group keeps `key_count` values.
+    pub fn new(by_count: usize, key_count: usize) -> Self {
+        let coders = (0..by_count).map(|_| Default::default()).collect();
         let count = (key_count == 0).into();
         Self { coders, keys: vec![Vec::new(); key_count], count, key_bytes: 0 }
     }
 
-    /// The group of each row. `columns` are the keys.
-    pub fn assign(&mut self, columns: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
+    /// The group of each row. A new group takes its `keys` from its first row.
+    pub fn assign(&mut self, by: &[ArrayRef], keys: &[ArrayRef], rows: usize) -> Result<Vec<u32>> {
         let mut groups = vec![0; rows];
-        for ((values, pairs), column) in self.coders.iter_mut().zip(columns) {
+        for ((values, pairs), column) in self.coders.iter_mut().zip(by) {
             for (group, code) in groups.iter_mut().zip(values.codes(column)?) {
                 *group = pairs.word((*group as u64) << 32 | code as u64) - 1;
             }
@@ -49,7 +50,7 @@ impl Groups {
                 }
             }
             let founders = UInt32Array::from(founders);
-            for (pieces, column) in self.keys.iter_mut().zip(columns) {
+            for (pieces, column) in self.keys.iter_mut().zip(keys) {
                 let piece = without_codes(take(column, &founders, None)?)?;
                 self.key_bytes += piece.get_buffer_memory_size();
                 pieces.push(piece);

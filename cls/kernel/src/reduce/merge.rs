@@ -11,7 +11,7 @@ use crate::columns::Stream;
 
 /// Aggregate the columns of `rows`.
 pub fn aggregate_rows(plan: &Aggregation, rows: &RecordBatch) -> Result<Vec<RecordBatch>> {
-    let aggregator = Aggregator::new(plan)?;
+    let aggregator = Aggregator::new(plan, None)?;
     let mut batches = batches_of(rows, 0..rows.num_columns());
     std::iter::from_fn(|| aggregator.next_partial(&mut batches).transpose()).collect()
 }
