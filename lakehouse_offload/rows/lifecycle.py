@@ -12,6 +12,7 @@ from lakehouse_offload.errors import (
     ConflictError,
     InvalidInputError,
     NotOffloadableError,
+    OffloadError,
     UnreadableError,
     UnsupportedError,
 )
@@ -34,6 +35,7 @@ from lakehouse_offload.rowstore.lineage import (
     verified,
 )
 from lakehouse_offload.rowstore.objects import RowObjects
+from lakehouse_offload.rowstore.tokens import ensure_token, remove_token
 from lakehouse_offload.settings import Settings
 
 DEFAULT_OBJECTS = 16
@@ -71,6 +73,10 @@ def enable_rows(table: Any, key: str | Sequence[str], *, objects: int = DEFAULT_
         )
         _create(operations, definition)
         committed = _current(operations)
+    else:
+        objects_now = RowObjects(committed.definition, operations.settings, operations.name)
+        with suppress(OffloadError):  # A user who may only read still gets the rows.
+            ensure_token(objects_now, operations.writer())
     existing = committed.definition.key if committed.definition else ()
     if [part.label for part in existing] != [part.label for part in parts]:
         names = ", ".join(part.name for part in existing)
@@ -120,6 +126,8 @@ def disable_rows(table: Any, *, discard: bool = False) -> FlushReport:
                     operations.record(None)
             objects.remove()
             registry.remove(definition)
+        with suppress(OffloadError):  # A token opens nothing once its row objects are gone.
+            remove_token(objects, operations.writer())
     operations.refresh()
     return report
 
@@ -189,7 +197,9 @@ def _create(operations: LiveTableOperations, definition: Definition) -> None:
             if _current(operations).definition is None:
                 name = operations.name
                 registry.add(Registration(definition, name, operations.catalog().id))
-                RowObjects(definition, operations.settings, name).write_all(RowWrite.create())
+                objects = RowObjects(definition, operations.settings, name)
+                objects.write_all(RowWrite.create())
+                ensure_token(objects, operations.writer())
                 operations.record(definition)
 
 

@@ -28,6 +28,7 @@ from lakehouse_offload.rowstore.definition import Break, Committed, Position
 from lakehouse_offload.rowstore.fields import KeyChangedError, key_columns, row_schema
 from lakehouse_offload.rowstore.objects import RowObjects
 from lakehouse_offload.rowstore.selection import Selection
+from lakehouse_offload.rowstore.served import ServedRowObjects
 
 _FORMAT_VERSION = 1
 _lock = fork_safe_lock()
@@ -111,7 +112,10 @@ def set_aside(objects: RowObjects, cause: Break) -> None:
 def objects_of(committed: Committed) -> RowObjects:
     definition = committed.definition or committed.inherited
     assert definition
-    return RowObjects(definition, committed.source.settings, committed.source.name)
+    source = committed.source
+    if source.settings.servers and not source.settings.ceph_conf:
+        return ServedRowObjects(definition, source)
+    return RowObjects(definition, source.settings, source.name)
 
 
 def _check(

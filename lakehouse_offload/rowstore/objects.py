@@ -65,7 +65,9 @@ class RowObjects:
         self.definition = definition
         self.settings = settings
         self.table_name = table_name
-        self._history = ObjectName(definition.pool, NAMESPACE, f"history.{definition.generation}")
+        self.history_name = ObjectName(
+            definition.pool, NAMESPACE, f"history.{definition.generation}"
+        )
 
     def name_of(self, number: int) -> ObjectName:
         return ObjectName(self.definition.pool, NAMESPACE, f"{self.definition.generation}.{number}")
@@ -99,11 +101,11 @@ class RowObjects:
 
     def read_history(self) -> dict[str, bytes]:
         with self._reaching() as connection:
-            return read_omap(connection, self._history)
+            return read_omap(connection, self.history_name)
 
     def write_history(self, key: str, text: str) -> None:
         with self._reaching() as connection:
-            change_omap(connection, self._history, key, text)
+            change_omap(connection, self.history_name, key, text)
 
     def usage(self) -> list[tuple[int, int]]:
         """Return the size and the time of the last write of each object that exists."""
@@ -131,7 +133,7 @@ class RowObjects:
                 pool.remove_object(target.name)
 
         self.each(lambda number: remove_one(self.name_of(number)))
-        remove_one(self._history)
+        remove_one(self.history_name)
 
     def each(self, work: Callable[[int], T], numbers: Collection[int] | None = None) -> list[T]:
         """Run `work` for these objects, or for all, several at a time."""
@@ -151,8 +153,7 @@ class RowObjects:
                 is_final = isinstance(error, CephError) and error.errno == errno.ETIMEDOUT
                 if is_final or self.settings.mode == "always":
                     raise
-            with connection.ioctx(target.pool, target.namespace) as objects:
-                stored = objects.read(target.name, _native.MAX_ROW_OBJECT_BYTES)
+            stored = connection.read(target, 0, _native.MAX_ROW_OBJECT_BYTES)
             recorder.add(row_objects_local=1, bytes_received=len(stored))
             return _native.SelectedRows.from_object(request, stored)
 
@@ -183,7 +184,7 @@ class RowObjects:
         subject = f"the row objects of {self.table_name}"
         connection = None
         try:
-            connection = connect(self.settings)
+            connection = self._connect()
             yield self._verified(connection, subject)
         except NotOffloadableError as error:
             number = error.errno if isinstance(error, CephError) else 0
@@ -198,6 +199,9 @@ class RowObjects:
             raise UnreadableError(f"cannot reach {subject} in Ceph: {error}") from error
         except _native.NativeError as error:
             raise UnreadableError(f"cannot read {subject}: {error}") from error
+
+    def _connect(self) -> Connection:
+        return connect(self.settings)
 
     def _verified(self, connection: Connection, subject: str) -> Connection:
         fsid, pool = self.definition.fsid, self.definition.pool

@@ -7,6 +7,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Iterator, Mapping
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -84,8 +85,9 @@ class GatewayObject(StoredFile):
             )
         self.size, self.version = int(sizes[2]), found["etag"]
         self.tail = b"".join(_body(response, min(self.size, _TAIL_BYTES)))
+        self.modified_seconds = parsedate_to_datetime(found["last-modified"]).timestamp()
         # An ETag alone is an MD5, and two tenants may have buckets of one name.
-        marks = [self.location, self.version, self.size, found.get("last-modified")]
+        marks = [self.location, self.version, self.size, self.modified_seconds]
         self.identity = hashlib.sha256(repr(marks).encode() + self.tail).hexdigest()
 
     def pieces(self, offset: int, length: int) -> Iterator[bytes]:
@@ -119,11 +121,13 @@ def _checked(url: str, given: Mapping[str, str]) -> tuple[str, dict[str, str], s
     pairs = parse_qsl(parts.query, keep_blank_values=True)
     parameters = dict(pairs)
     bucket, _, key = unquote(parts.path[1:]).partition("/")
-    headers.pop("host", None)
+    # A catalog's signer may add these, and signs only the first.
+    for name in ("host", "cache-control"):
+        headers.pop(name, None)
     if (
         not (bucket and key)
         or {".", ".."} & {bucket, *key.split("/")}
-        or ";" in parts.query.replace(parameters.get("X-Amz-SignedHeaders", ""), "")
+        or ";" in parts.query
         or len(pairs) > len(parameters)
         or set(parameters) - _PARAMETERS
         or set(headers) - _HEADERS

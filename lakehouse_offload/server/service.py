@@ -26,6 +26,7 @@ from lakehouse_offload.server.file_request import FileRequest, Reply
 from lakehouse_offload.server.gateway import Gateway, GatewayObject
 from lakehouse_offload.server.limits import Admission, Limits, Place
 from lakehouse_offload.server.metrics import REQUEST_SECONDS, REQUESTS, SENT_BYTES
+from lakehouse_offload.server.pending_rows import read_rows
 from lakehouse_offload.server.pool import WorkerPool
 from lakehouse_offload.server.supply import Osds, Supply
 from lakehouse_offload.settings import Settings
@@ -93,6 +94,7 @@ class ScanServer(flight.FlightServerBase):  # type: ignore[misc]
     def _messages(self, ticket: bytes) -> Iterator[bytes]:
         """No exception leaves this, because Flight would send its traceback to the caller."""
         started, place, status = time.perf_counter(), None, "cancelled"
+        last_body = b""
         try:
             if len(ticket) > self._limits.request_bytes:
                 raise NotOffloadableError(
@@ -101,6 +103,7 @@ class ScanServer(flight.FlightServerBase):  # type: ignore[misc]
             place = self.admission.enter(len(ticket))
             for fields, body in self._replies(ticket, place):
                 if fields["status"] not in ("waiting", "more"):
+                    last_body = body
                     break
                 SENT_BYTES.inc(len(message := encode_message(fields, body)))
                 place.stalled_since = time.monotonic()
@@ -121,14 +124,22 @@ class ScanServer(flight.FlightServerBase):  # type: ignore[misc]
                 self.admission.leave(place)
             REQUESTS.labels(status).inc()
             REQUEST_SECONDS.observe(time.perf_counter() - started)
-        yield encode_message(fields)
+        yield encode_message(fields, last_body)
 
     def _replies(self, ticket: bytes, place: Place) -> Iterator[Reply]:
         fields, body = decode_message(ticket)
-        if fields["version"] != VERSION or fields["operation"] not in ("scan", "plan"):
+        if fields["version"] != VERSION or fields["operation"] not in ("scan", "plan", "rows"):
             raise UnavailableError("a server is of another release", _SAME_RELEASE)
-        file = GatewayObject(self._gateway, fields["url"], fields["headers"])
-        self.admission.identify(place, file.caller)
+
+        def authorised() -> GatewayObject:
+            file = GatewayObject(self._gateway, fields["url"], fields["headers"])
+            self.admission.identify(place, file.caller)
+            return file
+
+        if fields["operation"] == "rows":
+            yield read_rows(fields, bytes(body), self._osds, authorised)
+            return
+        file = authorised()
         if file.version != fields["etag"]:
             raise NotOffloadableError(
                 "the server's gateway holds another version of the file",

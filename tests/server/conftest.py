@@ -1,10 +1,14 @@
 import io
 import uuid
+from dataclasses import asdict
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+
+from lakehouse_offload.storage.signing import sign_by_properties
+from tests.gateway import Gateway
 
 ROWS = 120_000
 
@@ -36,3 +40,14 @@ def upload(gateway):
 @pytest.fixture(scope="session")
 def file(rows, upload):
     return upload(rows, compression="zstd")
+
+
+@pytest.fixture(scope="session")
+def stranger(gateway):
+    """A user of the gateway who has no right to the tests' files."""
+    name = uuid.uuid4().hex
+    (key,) = gateway.admin("user", "create", "--uid", name, "--display-name", name)["keys"]
+    keys = {"s3.access-key-id": key["access_key"], "s3.secret-access-key": key["secret_key"]}
+    user = Gateway(gateway.cluster, gateway.properties | keys)
+    user.sign = lambda location: asdict(sign_by_properties(user.properties, location))
+    return user

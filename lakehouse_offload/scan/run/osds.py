@@ -28,6 +28,14 @@ _LONGEST_RETRY_SECONDS = 0.05
 _SILENT_OSDS = 3
 
 
+def pauses(patience_seconds: float, stopped: threading.Event) -> Iterator[bool]:
+    """Each step waits for a busy OSD or server, longer than the last, until patience runs out."""
+    pause, give_up_at = _FIRST_RETRY_SECONDS, time.monotonic() + patience_seconds
+    while time.monotonic() < give_up_at and not stopped.wait(pause):
+        yield True
+        pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+
+
 class OsdScheduler:
     def __init__(self, settings: Settings) -> None:
         self.stopped = threading.Event()
@@ -49,13 +57,7 @@ class OsdScheduler:
         return answer
 
     def pauses(self, patience_seconds: float) -> Iterator[bool]:
-        """Each step waits for a busy OSD, longer than the last, until patience runs out."""
-        # A worker is unlikely to come free in less time than a call takes.
-        pause = min(max(self._call_seconds, _FIRST_RETRY_SECONDS), _LONGEST_RETRY_SECONDS)
-        give_up_at = time.monotonic() + patience_seconds
-        while time.monotonic() < give_up_at and not self.stopped.wait(pause):
-            yield True
-            pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+        return pauses(patience_seconds, self.stopped)
 
     def read(self, extent: Extent, offset: int, length: int) -> bytes:
         """Read at a file offset straight from the object, which costs half of what a mount or a
