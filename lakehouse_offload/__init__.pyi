@@ -4,6 +4,7 @@ from .api.iceberg.catalog import load_catalog as load_catalog
 from .api.tables import offload as offload
 from .api.tables import open_parquet as open_parquet
 from .engines.duckdb.entry import sql as sql
+from .engines.duckdb.entry import sql_batches as sql_batches
 from .engines.frames import to_dask as to_dask
 from .engines.frames import to_dataset as to_dataset
 from .engines.frames import to_polars as to_polars

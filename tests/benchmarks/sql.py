@@ -47,7 +47,7 @@ def offloaded(stored, query):
 
 def without_join_filters(stored, query):
     tables = named_tables(_handles(stored))
-    return lambda: Query(query, tables, join_filters=False).run().rows
+    return lambda: Query(query, tables).run().rows
 
 
 def run(lab, runs):

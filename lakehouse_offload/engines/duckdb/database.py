@@ -3,9 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import duckdb
@@ -36,6 +35,8 @@ _PLANNING_OPTIMIZERS = (
     "top_n",
     "unused_columns",
 )
+_PRIVATE_SCHEMA = "__offload_stand_ins"
+_BATCH_ROWS = 1 << 16
 _MAX_IDLE = 4
 _MAX_STAND_INS = 256
 _LOCATION = re.compile(r'"query_location(_length)?":\d+')
@@ -44,6 +45,9 @@ _REWRITTEN_TEXT = re.compile(
     r"(?s:\n\nLINE \d+: .*)| when casting from source column .*__offload_.*"
 )
 _BIND_ERRORS = (duckdb.BinderException, duckdb.CatalogException, duckdb.ParserException)
+
+Parameters = Mapping[str, Any]
+"""Values by their names. Those of `?` and `$1` are numbers."""
 
 
 class UnrecognisedError(OffloadError):
@@ -54,7 +58,9 @@ class Database:
     def __init__(self) -> None:
         self._connection = duckdb.connect(config=_CONFIG)
         self._stand_ins: dict[bytes, str] = {}
-        self._set_for_planning = ""
+        self._set_for_planning = self._time_zone = ""
+        self._inputs: list[str] = []
+        self._has_names = False
 
     def parse(self, query: str) -> Node:
         """Return the tree of a single SELECT that DuckDB can also write back without loss."""
@@ -86,20 +92,60 @@ class Database:
         """Return the name of an empty table to plan against."""
         key = schema.serialize().to_pybytes()
         if key not in self._stand_ins:
-            name = f"__offload_empty_{len(self._stand_ins)}"
+            name = f"{_PRIVATE_SCHEMA}.empty_{len(self._stand_ins)}"
             with _translated():
+                self._connection.execute(f"CREATE SCHEMA IF NOT EXISTS {_PRIVATE_SCHEMA}")
                 self._connection.from_arrow(pa.Table.from_batches([], schema)).create(name)
             self._stand_ins[key] = name
         return self._stand_ins[key]
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Inside, `now()` stands still between planning and running. Nothing is left after it."""
+    def transaction(self, keeps_changes: bool) -> Iterator[None]:
+        """Inside, `now()` stands still between planning and running. No input is left after it."""
+        self._inputs.clear()
         self._connection.begin()
         try:
             yield
+            for name in self._inputs if keeps_changes else ():
+                self._connection.execute(f"DROP VIEW {name}")
+        except BaseException:
+            keeps_changes = False
+            raise
         finally:
-            self._connection.rollback()
+            self._connection.execute("COMMIT" if keeps_changes else "ROLLBACK")
+            if self._has_names:
+                self._connection.execute(f"DROP SCHEMA IF EXISTS {_PRIVATE_SCHEMA} CASCADE")
+                self._stand_ins.clear()
+
+    @contextmanager
+    def variables(self, parameters: Parameters) -> Iterator[dict[str, str]]:
+        """Give an expression for each parameter, which DuckDB binds as that constant."""
+        names = {name: f"__offload_{number}" for number, name in enumerate(parameters)}
+        with _translated():
+            for name, variable in names.items():
+                self._connection.execute(f"SET VARIABLE {variable} = $1", [parameters[name]])
+        yield {name: f"getvariable('{variable}')" for name, variable in names.items()}
+        for variable in names.values():
+            self._connection.execute(f"RESET VARIABLE {variable}")
+
+    def parameters_of(
+        self, statements: Sequence[str], given: Sequence[Any] | Mapping[str, Any]
+    ) -> list[Parameters]:
+        """Check the syntax of statements, and deal out the values among them in order."""
+        with _translated():
+            parsed = [self._connection.extract_statements(text) for text in statements]
+        wanted = [{name for one in found for name in one.named_parameters} for found in parsed]
+        if isinstance(given, Mapping):
+            values = {str(name).lower(): value for name, value in given.items()}
+            if odd := values.keys() ^ {name.lower() for names in wanted for name in names}:
+                raise InvalidInputError(f"params and the query differ in ${min(odd)}")
+            return [{name: values[name.lower()] for name in names} for names in wanted]
+        if named := [name for names in wanted for name in names if not name.isdigit()]:
+            raise InvalidInputError(f"the query has the parameter ${min(named)}; pass a dict")
+        if (count := sum(map(len, wanted))) != len(given):
+            raise InvalidInputError(f"the query takes {count} parameters, not {len(given)}")
+        rest = iter(given)
+        return [{name: next(rest) for name in sorted(names, key=int)} for names in wanted]
 
     def plan(self, statement: Node) -> Node:
         if not self._set_for_planning:
@@ -113,30 +159,71 @@ class Database:
         )
         # The text is empty if the plan holds a constant that is not UTF-8, such as a BIT.
         plans = _listed(text.replace('"value":NAN', '"value":NaN') or "{}", "plans")
+        self._connection.execute("RESET disabled_optimizers")
         if len(plans) != 1:
             raise UnrecognisedError("DuckDB gives no plan for it")
-        self._connection.execute("RESET disabled_optimizers")
         return plans[0]
 
-    def run_rewritten(self, query: str, inputs: Mapping[str, object]) -> pa.Table:
+    def add_input(self, name: str, rows: Any, likely_rows: float | None) -> None:
+        """Name Arrow data until the transaction ends.
+
+        DuckDB knows the size of a table, but takes a stream for one row and would join by that.
+        So a stream is united with a product that looks like `likely_rows` rows, and is empty.
+        """
+        with _translated():
+            self._inputs.append(name)
+            if likely_rows is None:
+                self._connection.register(name, rows)
+                return
+            self._inputs += [f"{name}_all", f"{name}_none"]
+            self._connection.register(f"{name}_all", rows)
+            self._connection.register(f"{name}_none", pa.schema(rows).empty_table())
+            self._connection.execute(
+                f"CREATE TEMP VIEW {name} AS FROM {name}_all UNION ALL "
+                "SELECT CASE WHEN numbers.range < 0 THEN COLUMNS(nothing.*) END "
+                f"FROM range({int(likely_rows)}) numbers, {name}_none nothing"
+            )
+
+    def run_rewritten(self, query: str, streams: bool) -> Generator[pa.Table, None, None]:
         with _translated():
             try:
-                for name, rows in inputs.items():
-                    self._connection.register(name, rows)
-                return self._connection.sql(query).to_arrow_table()
+                yield from _pieces(self._connection.sql(query), streams)
             except _BIND_ERRORS as error:
                 raise UnrecognisedError("it depends on how its parts are spelled") from error
             except duckdb.Error as error:
                 raise type(error)(_REWRITTEN_TEXT.sub("", str(error))) from None
 
-    def run_as_written(self, query: str, tables: Mapping[str, object]) -> pa.Table:
+    def name_tables(self, tables: Mapping[str, object]) -> None:
         """A table named `a.b` also appears as `b` in the schema `a`."""
+        self._has_names = True
         with _translated():
             for name, rows in tables.items():
                 self._connection.register(name, rows)
                 self._qualify(name)
-            result = self._connection.sql(query)
-            return pa.table({}) if result is None else result.to_arrow_table()
+
+    def run_as_written(
+        self, query: str, parameters: Parameters, streams: bool
+    ) -> Generator[pa.Table, None, None]:
+        self._time_zone = ""
+        with _translated():
+            yield from _pieces(self._connection.sql(query, params=parameters or None), streams)
+
+    def settings(self) -> dict[str, str]:
+        query = "SELECT lower(name), value FROM duckdb_settings()"
+        return dict(self._connection.execute(query).fetchall())
+
+    def relations(self) -> dict[tuple[str, ...], str]:
+        """Return the definition of each view and table, by its database, schema and name."""
+        query = " UNION ALL ".join(
+            f"SELECT database_name, schema_name, {kind}_name, {kind}_oid || sql "
+            f"FROM duckdb_{kind}s() WHERE NOT internal AND schema_name <> '{_PRIVATE_SCHEMA}'"
+            for kind in ("view", "table")
+        )
+        return {tuple(path): text for *path, text in self._connection.execute(query).fetchall()}
+
+    def column_names(self, path: Sequence[str]) -> list[str]:
+        with _translated():
+            return self._connection.sql(f"FROM {'.'.join(map(_quoted, path))}").columns
 
     def trees(self, query: str) -> tuple[list[Node], list[str]]:
         """Return the parse tree of each SELECT in a text, and the text of its other statements."""
@@ -155,9 +242,10 @@ class Database:
     def close(self) -> None:
         self._connection.close()
 
-    @cached_property
+    @property
     def time_zone(self) -> str:
-        return str(self._row("SELECT current_setting('TimeZone')")[0])
+        self._time_zone = self._time_zone or self._row("SELECT current_setting('TimeZone')")[0]
+        return self._time_zone
 
     @property
     def is_full(self) -> bool:
@@ -213,11 +301,22 @@ def reused_database() -> Iterator[Database]:
         _idle.append(database)
 
 
-def is_several_statements(query: str) -> bool:
-    """DuckDB's own count includes those that it makes of a PIVOT."""
-    text = query.encode()
-    tokens = [at for at, kind in duckdb.tokenize(query) if kind != duckdb.token_type.comment]
-    return b";" in b"".join(text[at : at + 1] for at in tokens).strip(b";")
+def _pieces(result: duckdb.DuckDBPyRelation | None, streams: bool) -> Iterator[pa.Table]:
+    if result is None or not streams:
+        yield pa.table({}) if result is None else result.to_arrow_table()
+        return
+    with result.to_arrow_reader(_BATCH_ROWS) as reader:
+        is_empty = True
+        try:
+            for batch in reader:
+                is_empty = False
+                yield pa.Table.from_batches([batch])
+        except (OSError, pa.ArrowException) as error:
+            # Arrow's stream carries only the text of an error, which starts with its kind.
+            kind = str(error).partition(" Error: ")[0].title().replace(" ", "")
+            raise getattr(duckdb, f"{kind}Exception", duckdb.Error)(str(error)) from None
+        if is_empty:
+            yield pa.Table.from_batches([], reader.schema)
 
 
 def _listed(text: str, key: str) -> list[Node]:

@@ -1,12 +1,13 @@
-"""`lo.sql`. Importing this module does not need DuckDB; calling the function does."""
+"""`lo.sql` and `lo.sql_batches`. Importing this module does not need DuckDB; calling them does."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+from pyiceberg.catalog import Catalog
 
-from lakehouse_offload.engines.duckdb.tables import named_tables
+from lakehouse_offload.engines.duckdb.tables import is_table, named_tables
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.extras import require
 from lakehouse_offload.scan.profiling import profile
@@ -19,45 +20,95 @@ _EXPLAIN = re.compile(
 )
 
 
-def sql(query: str, **tables: Any) -> pa.Table:
-    """Run a query in DuckDB's dialect, in which each keyword names a table.
+def sql(query: str, *, params: Any = None, catalog: Any = None, **tables: Any) -> pa.Table:
+    """Run a query in DuckDB's dialect, in which each other keyword names a table.
 
-    A table is an Iceberg table, a Delta table, the result of `open_parquet`, or Arrow data.
+    A table is an Iceberg table, a Delta table, the result of `open_parquet`, or Arrow data. Other
+    names are looked up in the Iceberg `catalog`. `params` is a list of values for `?` and `$1`, or
+    a dict for `$name`.
+
     Filters, projections, partial aggregates, top-N and join keys go to storage where the answer
     stays the same. Put EXPLAIN or EXPLAIN ANALYZE before a query to see which did.
     """
-    return run(query, tables)
+    return run(query, *_arguments(tables, params, catalog))
 
 
-def run(query: str, tables: Mapping[str, Any]) -> pa.Table:
-    require("duckdb", "duckdb")
-    from lakehouse_offload.engines.duckdb.database import is_several_statements
+def sql_batches(
+    query: str, *, params: Any = None, catalog: Any = None, **tables: Any
+) -> pa.RecordBatchReader:
+    """Run a query as `sql` does, and stream its result. Dropping the reader stops the query."""
+    return run(query, *_arguments(tables, params, catalog), streams=True)
+
+
+def _arguments(
+    tables: dict[str, Any], params: Any, catalog: Any
+) -> tuple[dict[str, Any], Sequence[Any] | Mapping[str, Any], Catalog | None]:
+    if is_table(params):
+        tables["params"], params = params, None
+    if is_table(catalog):
+        tables["catalog"], catalog = catalog, None
+    if not isinstance(params, list | tuple | Mapping | None):
+        raise InvalidInputError(f"params is a {type(params).__name__}; pass a list or a dict")
+    if not isinstance(catalog, Catalog | None):
+        kind = type(catalog).__name__
+        raise InvalidInputError(f"catalog is a {kind}; pass what lo.load_catalog() returns")
+    return tables, params or (), catalog
+
+
+def run(
+    query: str,
+    tables: Mapping[str, Any],
+    params: Sequence[Any] | Mapping[str, Any] = (),
+    catalog: Catalog | None = None,
+    explain: str | None = None,
+    streams: bool = False,
+) -> Any:
+    """Return a table, or a reader if `streams`. `explain` is as `split_explain` gives it."""
+    asked, text = split_explain(query)
     from lakehouse_offload.engines.duckdb.explaining import explanation
+    from lakehouse_offload.engines.duckdb.names import catalog_tables, listed_tables
     from lakehouse_offload.engines.duckdb.query import Query
 
-    explain, text = split_explain(query)
-    named = named_tables(tables)
+    explain = "analyze" if asked == "analyze" else explain or asked
+    if explain:
+        _check_explainable(text)
+    if catalog and (rows := listed_tables(text, catalog, tables)) is not None:
+        return rows.to_reader() if streams else rows
+    found = catalog_tables(text, catalog, tables) if catalog else {}
+    work = Query(text, named_tables({**tables, **found}), params, only_explain=explain == "plan")
     if explain is None:
-        return Query(text, named).run().rows
-    if is_several_statements(text):  # DuckDB would explain the first, and run the others.
-        raise InvalidInputError("only one statement can be explained at a time")
-    if explain == "plan":
-        return explanation(Query(text, named, only_explain=True).run(), None)
+        return work.reader() if streams else work.run().rows
     with profile() as ran:
-        outcome = Query(text, named).run()
-    return explanation(outcome, ran)
+        outcome = work.run()
+    rows = explanation(outcome, ran if explain == "analyze" else None)
+    return rows.to_reader() if streams else rows
 
 
 def split_explain(query: str) -> tuple[str | None, str]:
-    """Return "plan", "analyze" or None, and the query that this is asked of."""
+    """Return "plan", "analyze" or None, and the text whose last statement this is asked of."""
     if not isinstance(query, str):
         raise InvalidInputError(f"a query is text, not {type(query).__name__}")
     if "\0" in query or query.encode(errors="replace").decode() != query:
         raise InvalidInputError("the query is not valid text; save it as UTF-8")
+    require("duckdb", "duckdb")
+    from lakehouse_offload.engines.duckdb.statements import split
+
     query = query.removeprefix("\ufeff")
-    if not query.replace(";", "").strip():
-        raise InvalidInputError("the query is empty")
-    found = _EXPLAIN.match(query)
-    if not found:
-        return None, query
-    return "analyze" if found[1] else "plan", query[found.end() :]
+    if "explain" in query.lower():
+        texts = [statement.text for statement in split(query)]
+        for at in (0, -1) if texts else ():
+            if found := _EXPLAIN.match(texts[at]):
+                texts[at] = texts[at][found.end() :]
+                return "analyze" if found[1] else "plan", ";".join(texts)
+    return None, query
+
+
+def _check_explainable(text: str) -> None:
+    """The statements before the last are really run, so they must not read or write any rows."""
+    from lakehouse_offload.engines.duckdb.statements import split
+
+    for statement in split(text)[:-1]:
+        if statement.words[0] not in ("set", "reset") and statement.creates != "view":
+            raise InvalidInputError(
+                "only one statement can be explained at a time, after any SET and CREATE VIEW"
+            )

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 
 from lakehouse_offload.engines.duckdb.query import Outcome
-from lakehouse_offload.engines.duckdb.reads import KeyFilter, TableRead
+from lakehouse_offload.engines.duckdb.reads import TableRead
 from lakehouse_offload.model import predicate as tests
 from lakehouse_offload.model.columns import Column, find_column
 from lakehouse_offload.model.expression import Apply, paths_in
-from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, Value, conjuncts
+from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, Value
 from lakehouse_offload.model.values import storage_type, to_array
 from lakehouse_offload.scan.profiling import Profile
 
@@ -53,7 +53,15 @@ def _lines(read: TableRead, predicts: bool) -> Iterator[str]:
     if read.tested_in_client:
         yield f"Not pushed:  a filter on {', '.join(sorted(read.tested_in_client))}"
     for path, keys in read.key_filters.items():
-        yield f"Join filter: {'.'.join(path)} in {keys.origin}{_form(keys)}"
+        test = f"{'.'.join(path)} in {keys.origin}"
+        if keys.obstacle:
+            yield f"Not pushed:  {keys.key_count:,} keys for {test}, because {keys.obstacle}"
+        elif keys.key_count is None:
+            yield f"Join filter: {test}"
+        else:
+            yield f"Join filter: {test} ({keys.key_count:,} keys, as {keys.form})"
+    if read.shares_with:
+        yield f"Shared:      one scan with {read.shares_with}"
     if read.grouping:
         calls = (
             read.reference.calls[mark]["function_name"] for mark in sorted(read.grouping.merges)
@@ -67,16 +75,6 @@ def _lines(read: TableRead, predicts: bool) -> Iterator[str]:
         yield f"Limit:       {read.limit:,}"
     if predicts:
         yield from _work(read.scan().explain())
-
-
-def _form(keys: KeyFilter) -> str:
-    if keys.key_count is None:
-        return ""
-    terms = conjuncts(keys.predicate)
-    form = "a range" if len(terms) > 1 else "an exact set"
-    if any(isinstance(term, tests.MayBeIn) for term in terms):
-        form = "a Bloom filter"
-    return f" ({keys.key_count:,} keys, as {form})"
 
 
 def _work(found: Profile) -> Iterator[str]:

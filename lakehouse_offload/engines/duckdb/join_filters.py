@@ -1,101 +1,33 @@
-"""Reads the small side of a join first, so that storage can drop the other side's strays."""
+"""Turns the join keys of a table that has been read into the smallest test for another table."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_offload import _native
+from lakehouse_offload.engines.duckdb.estimates import Estimate
 from lakehouse_offload.engines.duckdb.expressions import Field
-from lakehouse_offload.engines.duckdb.plan import Key
-from lakehouse_offload.engines.duckdb.reads import KeyFilter, TableRead
+from lakehouse_offload.engines.duckdb.reads import TableRead
 from lakehouse_offload.model.columns import Path
-from lakehouse_offload.model.predicate import TRUE, MayBeIn, Predicate, all_of
-from lakehouse_offload.model.statistics import estimate_selectivity
-from lakehouse_offload.model.values import compare, is_bytes, is_in, to_values
-from lakehouse_offload.scan.plan.planning import file_bounds, live_files
-from lakehouse_offload.scan.profiling import Recorder
+from lakehouse_offload.model.predicate import MayBeIn, Predicate, all_of, any_of
+from lakehouse_offload.model.values import compare, is_bytes, is_in, storage_type, to_values
+from lakehouse_offload.scan.run.executor import Scan
 
 MAX_EXACT_KEYS = 1024
-# A Bloom filter takes two bytes a key, and travels with the request for every row group.
-MAX_BLOOM_KEYS = 250_000
-_MAX_HELD_ROWS = 1_000_000
-_MAX_HELD_BYTES = 256 << 20
-# The keys of a whole table usually match every row, so they must be few to be worth trying.
-_UNFILTERED_RATIO = 10
-_BYTES_PER_ROW = 30
+_MAX_SORTED_KEYS = 100_000
+_MAX_RANGES = 4
+_MAX_REQUEST_BYTES = 512 << 10
+_BLOOM_BYTES_PER_KEY = 2
+# A test that sends less than this to all row groups together is not worth a look at the footers.
+_SMALL_BYTES = 256 << 10
 
 
-class JoinFilters:
-    def __init__(self, reads: Mapping[int, TableRead], joins: Iterable[tuple[Key, Key]]) -> None:
-        self._reads = reads
-        self._joins = [(o, t) for o, t in joins if o.mark != t.mark and reads[t.mark].takes_keys]
-        self._stored: dict[int, float] = {}
-        self.likely_rows: dict[int, float] = {}
-        for mark in sorted({key.mark for join in self._joins for key in join}):
-            self._stored[mark], self.likely_rows[mark] = _estimate(reads[mark])
-
-    def apply(self, only_predict: bool) -> None:
-        """Go from the smallest read up. Each may have been narrowed by those before it."""
-        waiting = set(self.likely_rows)
-        while waiting:
-            mark = min(sorted(waiting), key=self.likely_rows.__getitem__)
-            waiting.remove(mark)
-            origin = self._reads[mark]
-            joins = [
-                (key, target)
-                for key, target in self._joins
-                if key.mark == mark and target.mark in waiting and self._may_pay(mark, target.mark)
-            ]
-            if joins and (only_predict or self._hold(mark)):
-                for key, target in joins:
-                    self._narrow(origin, key, target)
-
-    def _may_pay(self, origin: int, target: int) -> bool:
-        read, rows = self._reads[origin], self.likely_rows[origin]
-        is_filtered = read.predicate != TRUE or read.key_filters or read.limit is not None
-        ratio = 1 if is_filtered else _UNFILTERED_RATIO
-        return rows <= _MAX_HELD_ROWS and rows * ratio <= self.likely_rows[target]
-
-    def _hold(self, mark: int) -> bool:
-        """Give up if the estimate was far off. DuckDB then reads the table as a stream."""
-        held, rows, size = [], 0, 0
-        for batch in self._reads[mark].batches():
-            held.append(batch)
-            rows, size = rows + batch.num_rows, size + batch.nbytes
-            if rows > 2 * _MAX_HELD_ROWS or size > _MAX_HELD_BYTES:
-                return False
-        self._reads[mark].held, self.likely_rows[mark] = held, rows
-        return True
-
-    def _narrow(self, origin: TableRead, key: Key, target: Key) -> None:
-        found = KeyFilter(".".join((origin.reference.alias, *key.column.path)))
-        if origin.held is not None:
-            keys = _distinct_keys(origin, key.column.path)
-            found = KeyFilter(found.origin, _key_test(target.column, keys), len(keys))
-        filters = self._reads[target.mark].key_filters
-        earlier = filters.setdefault(target.column.path, found)
-        if earlier is found:
-            share = self.likely_rows[key.mark] / max(self._stored[key.mark], 1)
-            self.likely_rows[target.mark] *= min(share, 1)
-        elif (found.key_count or 0) < (earlier.key_count or 0):
-            filters[target.column.path] = found
-
-
-def _estimate(read: TableRead) -> tuple[float, float]:
-    """Return the rows in the files that may match, and how many of them are likely to."""
-    if read.source is None:
-        rows = read.table.dataset.count_rows()
-        return rows, rows
-    stored = likely = 0.0
-    for file in live_files(read.source, read.predicate, Recorder([])):
-        rows = file.task.row_count or file.task.size_bytes / _BYTES_PER_ROW
-        stored += rows
-        likely += rows * estimate_selectivity(file.predicate, file_bounds(file.task))
-    return stored, likely if read.limit is None else min(likely, read.limit)
-
-
-def _distinct_keys(read: TableRead, path: Path) -> pa.Array:
+def distinct_keys(read: TableRead, path: Path) -> pa.Array:
+    """Return the values of a column of a held read, without null."""
     arrays = []
     for batch in read.held or ():
         array = batch[read.names.index(path[0])]
@@ -106,21 +38,112 @@ def _distinct_keys(read: TableRead, path: Path) -> pa.Array:
         if isinstance(array, pa.ExtensionArray):
             array = array.storage
         arrays.append(array.cast(pa.large_binary()) if is_bytes(array.type) else array)
-    return pa.chunked_array(arrays).unique().drop_null() if arrays else pa.array([], pa.int64())
+    keys = pa.chunked_array(arrays).unique().drop_null() if arrays else pa.array([], pa.int64())
+    is_integer = pa.types.is_integer(keys.type) and keys.type != pa.uint64()
+    return keys.cast(pa.int64()) if is_integer else keys
 
 
-def _key_test(column: Field, keys: pa.Array) -> Predicate:
-    path, kind = column.path, column.arrow_type
-    if len(keys) <= MAX_EXACT_KEYS:
-        return is_in(path, kind, (value for value in to_values(keys) if value is not None))
-    ends = pc.min_max(keys)
-    lowest, highest = (to_values(pa.repeat(ends[end], 1))[0] for end in ("min", "max"))
-    assert lowest is not None
-    assert highest is not None
-    # The range is what prunes files and row groups.
-    tests = [compare(path, kind, ">=", lowest), compare(path, kind, "<=", highest)]
-    has_gaps = not isinstance(lowest, int) or highest != lowest + len(keys) - 1
-    if has_gaps and len(keys) <= MAX_BLOOM_KEYS:
-        bits = _native.bloom_filter(pa.record_batch([keys], names=[""]))
-        tests.append(MayBeIn(path, bits, len(keys)))
-    return all_of(tests)
+@dataclass(frozen=True)
+class KeyTest:
+    form: str
+    sent_bytes: float
+    """To all row groups together."""
+    share: float
+    """Of the target's rows that are likely to pass."""
+    build: Callable[[], Predicate]
+
+
+class Keys:
+    """The values that a column of the `target` must have for its row to matter."""
+
+    def __init__(self, target: TableRead, estimate: Estimate, column: Field) -> None:
+        self._target, self._estimate = target, estimate
+        self.path, self._type = column.path, column.arrow_type
+        self._span = estimate.span(column.path)
+        self.origins: list[str] = []
+        self.values = pa.array([], pa.int64())
+        self._domain = min(estimate.stored_rows, len(self._span) if self._span else float("inf"))
+
+    def narrow(self, origin: str, values: pa.Array, domain: float) -> None:
+        """Take the keys of one more origin. They are some of at most `domain` values."""
+        if (span := self._span) and values.type == pa.int64() and span.stop < 2**63:
+            within = pc.and_(pc.greater_equal(values, span.start), pc.less(values, span.stop))
+            values = values.filter(within)
+        if self.origins and values.type == self.values.type:
+            values = values.filter(pc.is_in(values, self.values))
+        if not self.origins or len(values) <= len(self.values):
+            self.values = values
+        self.origins.append(origin)
+        self._domain = min(self._domain, domain)
+
+    @property
+    def share(self) -> float:
+        return min(len(self.values) / max(self._domain, 1), 1.0)
+
+    def best_test(self, unfiltered_bytes: float) -> KeyTest:
+        """Return the test with the least traffic, given what the read would bring without one."""
+        return min(self._tests(), key=lambda test: test.sent_bytes + test.share * unfiltered_bytes)
+
+    def _tests(self) -> list[KeyTest]:
+        count, calls, share = len(self.values), self._estimate.row_groups, self.share
+        if count < 2:
+            return [KeyTest("an exact set", 0, share, self._exact_set)]
+        lowest, highest = self._ends
+        spread = highest - lowest + 1 if isinstance(lowest, int) else None
+        covered = spread / len(self._span) if spread and self._span else 1.0
+        if spread == count:
+            return [KeyTest("a range", 0, share, self._range)]
+        tests = [KeyTest("a range", 0, min(max(covered, share), 1), self._range)]
+        if self.values.type == pa.int64() and count > 64 and len(self._runs) <= _MAX_RANGES:
+            return [KeyTest("ranges", 0, share, self._ranges)]
+        width = getattr(storage_type(self._type), "byte_width", 0) if spread else 0
+        listed = count * width or self.values.nbytes
+        hashed = count * _BLOOM_BYTES_PER_KEY
+        if count <= MAX_EXACT_KEYS and listed * calls <= _SMALL_BYTES:
+            return [KeyTest("an exact set", listed * calls, share, self._exact_set)]
+        if hashed <= _MAX_REQUEST_BYTES:
+            tests.append(KeyTest("a Bloom filter", hashed * calls, share + 0.005, self._bloom))
+        if count <= _MAX_SORTED_KEYS and hashed * calls > _SMALL_BYTES:
+            tests.append(KeyTest("an exact set", listed * self._overlap, share, self._exact_set))
+        return tests
+
+    @cached_property
+    def _ends(self) -> tuple[int, int] | tuple[bytes, bytes]:
+        ends = pc.min_max(self.values)
+        lowest, highest = (to_values(pa.repeat(ends[end], 1))[0] for end in ("min", "max"))
+        return lowest, highest  # type: ignore[return-value]
+
+    @cached_property
+    def _runs(self) -> np.ndarray:
+        """The first and last of each run of consecutive keys."""
+        values = np.sort(self.values.to_numpy())
+        breaks = np.flatnonzero(np.diff(values) != 1)
+        return np.column_stack([values[np.r_[0, breaks + 1]], values[np.r_[breaks, -1]]])
+
+    @cached_property
+    def _overlap(self) -> int:
+        """How many row groups a key is sent to, since each gets only those within its bounds."""
+        assert self._target.source is not None
+        middle = to_values(self.values.slice(len(self.values) // 2, 1))
+        test = is_in(self.path, self._type, (value for value in middle if value is not None))
+        found = Scan(self._target.source, (), all_of([self._target.predicate, test])).explain()
+        return max(found.row_groups_offloaded + found.row_groups_local, 1)
+
+    def _exact_set(self) -> Predicate:
+        values = (value for value in to_values(self.values) if value is not None)
+        return is_in(self.path, self._type, values)
+
+    def _between(self, lowest: int | bytes, highest: int | bytes) -> Predicate:
+        path, kind = self.path, self._type
+        return all_of([compare(path, kind, ">=", lowest), compare(path, kind, "<=", highest)])
+
+    def _range(self) -> Predicate:
+        return self._between(*self._ends)
+
+    def _ranges(self) -> Predicate:
+        return any_of(self._between(*run) for run in self._runs.tolist())
+
+    def _bloom(self) -> Predicate:
+        bits = _native.bloom_filter(pa.record_batch([self.values], names=[""]))
+        # The range is what prunes files and row groups.
+        return all_of([self._range(), MayBeIn(self.path, bits, len(self.values))])

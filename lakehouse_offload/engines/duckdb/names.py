@@ -1,30 +1,118 @@
-"""Which tables a text names, for a caller that has to open them first."""
+"""Which tables a text names, and which of those a catalog has."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import takewhile
 
-from sqlglot import Dialect, TokenType
+import pyarrow as pa
+from pyiceberg.catalog import Catalog
+from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
+from pyiceberg.table import Table
+from sqlglot import Dialect, Token, TokenType
 
 from lakehouse_offload.engines.duckdb.database import reused_database
+from lakehouse_offload.engines.duckdb.statements import split
 from lakehouse_offload.engines.duckdb.syntax import cte_names, name_of, nodes_in
+from lakehouse_offload.errors import InvalidInputError
 
 _BEFORE_A_TABLE = {"from", "join", "pivot", "unpivot", "copy", "using"}
+_CREATED = re.compile(r"create (?:\w+ ){0,3}?(?:table|view) (?:if not exists )?(\S+)", re.I)
 
 
 def table_names(query: str) -> tuple[list[str], list[str]]:
     """Return the tables of a text's SELECTs, and what may be tables in its other statements."""
     with reused_database() as database:
         trees, others = database.trees(query)
+        for statement in split(query):
+            if statement.before:
+                with suppress(InvalidInputError):
+                    trees += database.trees(statement.query)[0]
     nodes = list(nodes_in(trees))
     ctes = cte_names(nodes)
     names = (name_of(node) for node in nodes if node["type"] == "BASE_TABLE")
-    certain = [name for name in names if name.lower() not in ctes]
-    return certain, [name for statement in others for name in _possible_names(statement)]
+    own = ctes | {name.lower() for statement in others for name in _created_names(statement)}
+    possible = (name for statement in others for name in _possible_names(statement))
+    return [n for n in names if n.lower() not in own], [n for n in possible if n.lower() not in own]
+
+
+def catalog_tables(query: str, catalog: Catalog, given: Collection[str]) -> dict[str, Table]:
+    """Load the tables that a text names, other than the `given` ones.
+
+    As in SQL, case does not matter. A name needs no namespace if only one has such a table.
+    """
+    certain, possible = table_names(query)
+    tables, seen = {}, {name.lower() for name in given}
+    listed: list[tuple[str, ...]] | None = None
+    for name in certain + possible:
+        if name.lower() in seen or "/" in name:
+            continue
+        seen.add(name.lower())
+        if "." in name:
+            with suppress(NoSuchTableError, NoSuchNamespaceError):
+                tables[name] = catalog.load_table(name)
+                continue
+        listed = list(_identifiers(catalog, ())) if listed is None else listed
+        found = [one for one in listed if name.lower() in _spellings(catalog, one)]
+        if len(found) > 1:
+            choices = " or ".join(".".join(one) for one in found)
+            raise InvalidInputError(f"{name!r} is ambiguous: write {choices}")
+        if found:
+            tables[name] = catalog.load_table(found[0])
+    return tables
+
+
+def listed_tables(query: str, catalog: Catalog, given: Collection[str]) -> pa.Table | None:
+    """Answer SHOW TABLES, with or without FROM a namespace. Return None for any other text."""
+    if not is_listing(query):
+        return None
+    words = _spaced(query).strip("; ").split(" ", 3)
+    namespace = tuple(words[3].split(".")) if len(words) == 4 else ()
+    try:
+        names = [".".join(one[len(namespace) :]) for one in _identifiers(catalog, namespace)]
+    except NoSuchNamespaceError as error:
+        raise InvalidInputError(f"the catalog has no namespace {words[3]!r}") from error
+    names += [] if namespace else given
+    return pa.table({"name": pa.array(sorted(set(names)), pa.string())})
+
+
+def is_listing(query: str) -> bool:
+    match [statement.words for statement in split(query)]:
+        case [("show", "tables") | ("show", "all", "tables") | ("show", "tables", "from", _, *_)]:
+            return True
+    return False
+
+
+def _identifiers(catalog: Catalog, namespace: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    if namespace:
+        yield from catalog.list_tables(namespace)
+    for inner in catalog.list_namespaces(namespace):
+        if len(inner) > len(namespace):
+            yield from _identifiers(catalog, inner)
+
+
+def _spellings(catalog: Catalog, identifier: tuple[str, ...]) -> list[str]:
+    whole = ".".join(identifier)
+    return [name.lower() for name in (identifier[-1], whole, f"{catalog.name}.{whole}")]
+
+
+def _created_names(statement: str) -> Iterator[str]:
+    if found := _CREATED.match(_spaced(statement)):
+        yield found[1]
+
+
+def _spaced(text: str) -> str:
+    """Return a text without its comments and quotes, and with single spaces."""
+    return " ".join(token.text for token in _tokens(text)).replace(" . ", ".")
+
+
+def _tokens(text: str) -> list[Token]:
+    return Dialect.get_or_raise("duckdb").tokenize(text)
 
 
 def _possible_names(statement: str) -> Iterator[str]:
     """DuckDB shows the parse trees of SELECTs only."""
-    tokens = Dialect.get_or_raise("duckdb").tokenize(statement)
+    tokens = _tokens(statement)
     for at, before in enumerate(tokens[:-1]):
         in_list = before.token_type == TokenType.COMMA
         if in_list or before.text.lower() in _BEFORE_A_TABLE:

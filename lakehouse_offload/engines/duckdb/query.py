@@ -1,25 +1,38 @@
-"""Runs one query: has DuckDB plan it, sets up a read for each table in it, and runs it on those."""
+"""Runs a text. DuckDB plans each query in it, and then runs it on a read of each table."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
-from lakehouse_offload.engines.duckdb.database import Database, UnrecognisedError, reused_database
-from lakehouse_offload.engines.duckdb.join_filters import JoinFilters
+from lakehouse_offload.engines.duckdb.database import (
+    Database,
+    Parameters,
+    UnrecognisedError,
+    reused_database,
+)
+from lakehouse_offload.engines.duckdb.fetching import Fetcher, fix_tested_columns
 from lakehouse_offload.engines.duckdb.plan import QueryPlan
 from lakehouse_offload.engines.duckdb.reads import TableRead
+from lakehouse_offload.engines.duckdb.session import Session
+from lakehouse_offload.engines.duckdb.statements import Statement, split
 from lakehouse_offload.engines.duckdb.streams import Stream
 from lakehouse_offload.engines.duckdb.syntax import Syntax
 from lakehouse_offload.engines.duckdb.tables import Table
-from lakehouse_offload.errors import OffloadError, OutOfRangeError
+from lakehouse_offload.errors import InvalidInputError, OffloadError, OutOfRangeError
 from lakehouse_offload.model.predicate import any_of
 from lakehouse_offload.model.source import pinned
+
+Pieces = Generator[pa.Table, None, None]
+"""A result in parts, of which there is at least one."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """Of the last statement."""
+
     rows: pa.Table
     reads: list[TableRead]
     obstacle: str = ""
@@ -30,32 +43,95 @@ class Outcome:
 class Query:
     text: str
     tables: Mapping[str, Table]
+    parameters: Sequence[Any] | Mapping[str, Any] = ()
     only_explain: bool = False
-    """Read no rows. The outcome's rows are then DuckDB's account of its own part."""
-    join_filters: bool = True
+    """Read no rows for the last statement. Its result is then DuckDB's account of its own part."""
 
     def __post_init__(self) -> None:
         self._reads: list[TableRead] = []
-        self._prefix = "EXPLAIN " if self.only_explain else ""
+        self._obstacle = ""
 
     def run(self) -> Outcome:
-        try:
-            try:
-                return self._run_in_parts(may_group=True)
-            except OutOfRangeError:
-                if not any(read.grouping for read in self._reads):
-                    raise
-                # Whether that is an error, and in what words, is for DuckDB to say.
-                return self._run_in_parts(may_group=False)
-        except UnrecognisedError as obstacle:
-            return self._run_as_written(str(obstacle))
+        (rows,) = self._pieces(streams=False)
+        return Outcome(rows, self._reads, self._obstacle)
 
-    def _run_in_parts(self, may_group: bool) -> Outcome:
-        with reused_database() as database, ExitStack() as cleanup:
+    def reader(self) -> pa.RecordBatchReader:
+        """The query has begun when this returns, so most errors are raised here."""
+        pieces = self._pieces(streams=True)
+        first = next(pieces)
+
+        def batches(piece: pa.Table | None) -> Iterator[pa.RecordBatch]:
+            with closing(pieces):
+                while piece is not None:
+                    yield from piece.to_batches()
+                    piece = next(pieces, None)
+
+        return pa.RecordBatchReader.from_batches(first.schema, batches(first))
+
+    def _pieces(self, streams: bool) -> Pieces:
+        statements = split(self.text)
+        if not statements:
+            raise InvalidInputError("the query is empty")
+        *earlier, last = statements
+        values: list[Parameters] = [{} for _ in statements]
+        if earlier or self.parameters:
+            with reused_database() as database:
+                values = database.parameters_of([one.text for one in statements], self.parameters)
+        step = _Step(last, values[-1], self.only_explain, streams)
+        if not (earlier or last.before):
             try:
-                syntax = Syntax(database, self.text, self.tables)
+                yield from self._in_parts(step, None)
+                return
+            except UnrecognisedError as obstacle:
+                self._obstacle = str(obstacle)
+        session = Session(self.tables)
+        with closing(session.database):
+            for statement, parameters in zip(earlier, values, strict=False):
+                list(self._in_session(_Step(statement, parameters), session))
+                session.ran(statement)
+                self._obstacle = ""
+            yield from self._in_session(step, session)
+
+    def _in_session(self, step: "_Step", session: Session) -> Pieces:
+        self._obstacle = self._obstacle or session.obstacle
+        if step.statement.creates == "view":
+            self._obstacle = "a view is read only when a query uses it"
+        if not self._obstacle:
+            try:
+                yield from self._in_parts(step, session)
+                return
+            except UnrecognisedError as obstacle:
+                self._obstacle = str(obstacle)
+        self._reads = []
+        text = step.around(step.statement.query)
+        yield from session.database.run_as_written(text, step.parameters, step.streams)
+
+    def _in_parts(self, step: "_Step", session: Session | None) -> Pieces:
+        # A macro may hide a volatile function, and a COPY that appends cannot be tried twice.
+        may_group = not (session and session.has_macros)
+        may_fail = "append" not in step.statement.after.lower()
+        pieces = self._attempt(step, session, may_group and may_fail)
+        try:
+            first = next(pieces)
+        except OutOfRangeError:
+            if not any(read.grouping or read.order for read in self._reads):
+                raise
+            # Whether that is an error, and in what words, is for DuckDB to say.
+            first = next(pieces := self._attempt(step, session, may_group=False))
+        with closing(pieces):
+            yield first
+            del first
+            yield from pieces
+
+    def _attempt(self, step: "_Step", session: Session | None, may_group: bool) -> Pieces:
+        with ExitStack() as cleanup:
+            database = session.database if session else cleanup.enter_context(reused_database())
+            try:
+                constants = cleanup.enter_context(database.variables(step.parameters))
+                views = session.views if session else {}
+                syntax = Syntax(database, step.statement.query, self.tables, constants, views)
                 stand_ins = {name: database.stand_in(t.schema) for name, t in syntax.tables.items()}
-                cleanup.enter_context(database.transaction())
+                cleanup.enter_context(database.transaction(keeps_changes=session is not None))
                 reads, plan = self._plan(database, syntax, stand_ins, may_group)
                 text = syntax.rewritten(
                     {r.reference: r.grouping.merges for r in reads.values() if r.grouping}
@@ -63,17 +139,24 @@ class Query:
             except RecursionError:
                 raise UnrecognisedError("it nests too deeply") from None
             self._reads = list(reads.values())
-            self._pin(syntax.tables)
-            if self.join_filters:
-                JoinFilters(reads, plan.joins).apply(only_predict=self.only_explain)
-            streams = {read.reference.stream_name: Stream(read) for read in self._reads}
-            for stream in streams.values():
+            streams = [Stream(read) for read in self._reads]
+            for stream in streams:
                 cleanup.callback(stream.close)
+            self._pin(syntax.tables)
+            if plan.has_joins:
+                Fetcher(reads, plan.joins, step.only_explain).fetch()
+            elif not step.only_explain:
+                for read in self._reads:
+                    fix_tested_columns([read])
+            for read, stream in zip(self._reads, streams, strict=True):
+                rows = stream if read.held is None else stream.to_table()
+                size = read.likely_rows if plan.has_joins and read.held is None else None
+                database.add_input(read.reference.stream_name, rows, size)
             try:
-                return Outcome(database.run_rewritten(self._prefix + text, streams), self._reads)
+                yield from database.run_rewritten(step.around(text), step.streams)
+                return
             except OffloadError as error:
-                failures = (stream.failure for stream in streams.values() if stream.failure)
-                failure = next(failures, error)
+                failure = next((stream.failure for stream in streams if stream.failure), error)
             raise failure
 
     def _plan(
@@ -98,12 +181,15 @@ class Query:
                 for read in reads:
                     read.source = source
 
-    def _run_as_written(self, obstacle: str) -> Outcome:
-        database = Database()
-        try:
-            datasets = {name: table.dataset for name, table in self.tables.items()}
-            return Outcome(
-                database.run_as_written(self._prefix + self.text, datasets), [], obstacle
-            )
-        finally:
-            database.close()
+
+@dataclass(frozen=True)
+class _Step:
+    """One statement, and how it is to be run."""
+
+    statement: Statement
+    parameters: Parameters
+    only_explain: bool = False
+    streams: bool = False
+
+    def around(self, query: str) -> str:
+        return "EXPLAIN " * self.only_explain + self.statement.around(query)

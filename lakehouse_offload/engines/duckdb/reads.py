@@ -31,6 +31,9 @@ class KeyFilter:
     predicate: Predicate = TRUE
     key_count: int | None = None
     """None until the origin has been read."""
+    form: str = ""
+    obstacle: str = ""
+    """Why the keys were not sent."""
 
 
 class TableRead:
@@ -39,7 +42,7 @@ class TableRead:
     ) -> None:
         """A CTE may give several accesses. With none, DuckDB is not expected to ask for rows."""
         self.reference, self.table, self.source = reference, table, table.source
-        names = {name for access in accesses for name in access.names}
+        names = {name for one in accesses for name in one.used | column_names(one.conditions)}
         self.columns: Sequence[Column] = [
             c for c in table.columns if c.name in names or not accesses
         ]
@@ -56,11 +59,32 @@ class TableRead:
         self.takes_keys = self.source is not None and len(accesses) == 1
         self.key_filters: dict[Path, KeyFilter] = {}
         self.held: list[pa.RecordBatch] | None = None
-        """The rows, if they were read ahead for their keys."""
+        """The rows, if they were fetched before DuckDB ran."""
+        self.begun: Iterator[pa.RecordBatch] | None = None
+        """The rows, if they turned out too many to hold."""
+        self.likely_rows: float | None = None
+        self.shares_with = ""
+        """The alias of the read whose scan brought this one's rows too."""
+        self.only_tested: set[str] = set()
+        """The columns that the query needs for nothing but filters that storage applies."""
+        self.fixed: dict[str, pa.Array] = {}
+        """For those that are not fetched, a value that passes the filters."""
         if self.takes_keys and not inexact:
             self._push_limit(accesses[0])
             if may_group:
                 self.grouping = Grouping.of(reference, accesses[0], table.columns)
+        if self.takes_keys and self.is_plain:
+            tests = [column_names([one]) for one in accesses[0].conditions]
+            self.only_tested = _closed(names - accesses[0].used - self.tested_in_client, tests)
+
+    @property
+    def is_plain(self) -> bool:
+        """Tell whether it asks storage for rows as they are, so that more rows do no harm."""
+        return self.source is not None and not self.grouping and self.limit is None
+
+    @property
+    def whole_predicate(self) -> Predicate:
+        return all_of([self.predicate, *(one.predicate for one in self.key_filters.values())])
 
     @property
     def names(self) -> list[str]:
@@ -69,18 +93,20 @@ class TableRead:
 
     def scan(self) -> Scan:
         assert self.source is not None
-        predicate = all_of([self.predicate, *(one.predicate for one in self.key_filters.values())])
         columns, limit = self.columns, self.limit
         reduction: Reduction | None = None
         if self.grouping:
             columns, reduction = self.grouping.columns, self.grouping.reduction()
         elif self.order and limit:
             reduction, limit = Top(columns, self.order, limit), None
-        return Scan(self.source, columns, predicate, limit, reduction=reduction)
+        return Scan(self.source, columns, self.whole_predicate, limit, reduction=reduction)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         if self.held is not None:
             yield from self.held
+        elif (begun := self.begun) is not None:
+            self.begun = None
+            yield from begun
         elif self.source is None:
             yield from self.table.dataset.to_batches(columns=self.names)
         else:
@@ -102,3 +128,10 @@ class TableRead:
                     for c, o in zip(columns, orders, strict=True)
                     if isinstance(c, Field)
                 ]
+
+
+def _closed(names: set[str], tests: Sequence[set[str]]) -> set[str]:
+    """Return the most of these columns that no test uses together with another column."""
+    while mixed := [test for test in tests if test & names and test - names]:
+        names = names.difference(*mixed)
+    return names

@@ -141,6 +141,7 @@ _OPERATORS = {
     "LOGICAL_ORDER_BY": _operator("orders", projections=[int]),
     "LOGICAL_PROJECTION": _operator("table_index", expressions=[_is_expression]),
     "LOGICAL_TOP_N": _operator("unpruned_offset", orders=[_ORDER], limit=int, offset=int),
+    "LOGICAL_UNION": _operator("table_index column_count setop_all allow_out_of_order"),
 }
 # No expression that is read lies under these keys. Some list all the columns of a table.
 _LEAVES = ("children", "returned_types", "names", "column_indexes")
@@ -164,6 +165,12 @@ def blank_unknown_nodes(root: Any) -> bool:
             if _is_expression(node) and not _is_known(node):
                 _blank(node, type=UNKNOWN, expression_class=UNKNOWN)
     return True
+
+
+def is_users_table(scan: Node) -> bool:
+    """Tell whether a LOGICAL_GET surely reads a table that an earlier statement made."""
+    found = scan["function_data"]
+    return isinstance(found, dict) and found.get("schema") == "main"
 
 
 def _is_known(expression: Node) -> bool:

@@ -1,6 +1,7 @@
 """Hands a read to DuckDB as an Arrow stream. DuckDB pushes nothing into one of those."""
 
 from collections.abc import Generator
+from functools import cache, partial
 
 import pyarrow as pa
 
@@ -16,12 +17,7 @@ class Stream:
         self.failure: BaseException | None = None
         """What stopped the read, of which DuckDB passes on only the text."""
         partials = read.grouping.partials if read.grouping else []
-        self._schema = pa.schema([*read.table.schema, *(partial.field for partial in partials)])
-        positions = {name: position for position, name in enumerate(read.names)}
-        self._positions = [
-            *map(positions.get, read.table.schema.names),
-            *(len(positions) + partial.measure for partial in partials),
-        ]
+        self._schema = pa.schema([*read.table.schema, *(one.field for one in partials)])
         self._runs: list[Generator[pa.RecordBatch, None, None]] = []
 
     def __arrow_c_schema__(self) -> object:
@@ -31,21 +27,34 @@ class Stream:
         self._runs.append(run := self._batches())
         return pa.RecordBatchReader.from_batches(self._schema, run).__arrow_c_stream__()
 
+    def to_table(self) -> pa.Table:
+        return pa.Table.from_batches(self._batches(), self._schema)
+
     def close(self) -> None:
         for run in self._runs:
             if not run.gi_running:  # type: ignore[attr-defined]
                 run.close()
-        self._read.held = None
+        self._read.held = self._read.begun = None
 
     def _batches(self) -> Generator[pa.RecordBatch, None, None]:
-        layout = list(zip(self._positions, self._schema.types, strict=True))
-        unread = {kind for position, kind in layout if position is None}
+        read = self._read
+        positions = {name: position for position, name in enumerate(read.names)}
+        partials = read.grouping.partials if read.grouping else []
+        places = [
+            *map(positions.get, read.table.schema.names),
+            *(len(positions) + one.measure for one in partials),
+        ]
+        layout = list(zip(places, self._schema, strict=True))
         try:
-            for batch in self._read.batches():
-                nulls = {kind: pa.nulls(len(batch), kind) for kind in unread}
+            for batch in read.batches():
+                nulls = cache(partial(pa.nulls, len(batch)))
                 arrays = [
-                    nulls[kind] if position is None else _seen_as(batch[position], kind)
-                    for position, kind in layout
+                    _seen_as(batch[place], field.type)
+                    if place is not None
+                    else self._repeated(field.name, len(batch))
+                    if field.name in read.fixed
+                    else nulls(field.type)
+                    for place, field in layout
                 ]
                 yield pa.RecordBatch.from_arrays(arrays, schema=self._schema)
         except GeneratorExit:
@@ -53,6 +62,12 @@ class Stream:
         except BaseException as failure:
             self.failure = failure
             raise
+
+    def _repeated(self, name: str, count: int) -> pa.Array:
+        fixed = self._read.fixed
+        while len(fixed[name]) < count:
+            fixed[name] = pa.concat_arrays([fixed[name]] * 2)
+        return fixed[name].slice(0, count)
 
 
 def _seen_as(array: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -26,10 +26,17 @@ _CLAUSES = ("select_list", "having", "qualify", "modifiers", "group_expressions"
 # The classes of expression, and the other nodes, that reach a column only by spelling its name.
 _BY_NAME = frozenset(
     {"BETWEEN", "CASE", "CAST", "COLLATE", "COLUMN_REF", "COMPARISON", "CONJUNCTION", "CONSTANT"}
+    | {"PARAMETER"}
     | {"FUNCTION", "OPERATOR", "SUBQUERY", "TYPE", "WINDOW", "BASE_TABLE", "EMPTY", "JOIN"}
     | {"SELECT_NODE", "SET_OPERATION_NODE", "DISTINCT_MODIFIER", "LIMIT_MODIFIER"}
     | {"ORDER_MODIFIER", "ORDER_DEFAULT", "ASCENDING", "DESCENDING"}
 )
+
+
+@dataclass(frozen=True)
+class View:
+    query: str
+    column_names: list[str]
 
 
 @dataclass(eq=False)
@@ -64,12 +71,21 @@ def nodes_in(tree: Any, into_subqueries: bool = True) -> Iterator[Node]:
 
 
 class Syntax:
-    def __init__(self, database: Database, query: str, given: Mapping[str, Table]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        query: str,
+        given: Mapping[str, Table],
+        constants: Mapping[str, str],
+        views: Mapping[str, View],
+    ) -> None:
+        """`constants` has an expression for each parameter."""
         self._database = database
-        self._tree = database.parse(query)
-        if not is_known_syntax(self._tree):
-            raise UnrecognisedError("its parse tree has an unknown shape")
+        self._tree = self._parsed(query, views)
         nodes = list(nodes_in(self._tree))
+        parameters = [node for node in nodes if node["type"] == "VALUE_PARAMETER"]
+        if {node.get("identifier") for node in parameters} != constants.keys():
+            raise UnrecognisedError("it has a parameter outside its SELECT")
         tables = {name.lower(): name for name in given}
         if any(node["type"] == "SHOW_REF" for node in nodes):
             raise UnrecognisedError("it describes a table")
@@ -93,7 +109,12 @@ class Syntax:
         blocks = [node for node in nodes if node["type"] == "SELECT_NODE"]
         if not any(node.get("function_name") in VOLATILE for node in nodes):
             self._find_groupings(blocks)
-        self._keep_names(blocks)
+        self._keep_names(blocks, parameters)
+        for node in parameters:
+            constant = self._expression(constants[node["identifier"]]) | {"alias": node["alias"]}
+            node.clear()
+            node.update(constant)
+        self._tree["named_param_map"] = []
 
     def marked(self, stand_ins: Mapping[str, str]) -> Node:
         """Return the version to plan. A reference becomes an empty table under a LIMIT, which
@@ -123,6 +144,32 @@ class Syntax:
                 changes[id(call)] = {**self._expression(text), "alias": call["alias"]}
         return self._database.texts([_replaced(self._tree, changes)])[0]
 
+    def _parsed(self, query: str, views: Mapping[str, View]) -> Node:
+        """Return a query's tree, with a subquery in the place of each view."""
+        tree = self._database.parse(query)
+        if not is_known_syntax(tree):
+            raise UnrecognisedError("its parse tree has an unknown shape")
+        nodes = list(nodes_in(tree)) if views else []
+        ctes = cte_names(nodes)
+        for node in nodes:
+            name = name_of(node).lower() if node["type"] == "BASE_TABLE" else ""
+            if name in views and name not in ctes and not node["at_clause"]:
+                others = {other: view for other, view in views.items() if other != name}
+                inner = self._parsed(views[name].query, others)
+                named = (one for one in nodes_in(inner) if one["type"] == "BASE_TABLE")
+                if any(name_of(one).lower() in ctes for one in named):
+                    raise UnrecognisedError("a CTE has the name of a table")
+                renamed = node["column_name_alias"]
+                subquery = self._database.template("FROM (SELECT 1)")["node"]["from_table"] | {
+                    "subquery": inner,
+                    "alias": node["alias"] or node["table_name"],
+                    "sample": node["sample"],
+                    "column_name_alias": renamed + views[name].column_names[len(renamed) :],
+                }
+                node.clear()
+                node.update(subquery)
+        return tree
+
     def _in_place_of(self, reference: Reference, text: str) -> Node:
         kept = {key: reference.node[key] for key in ("sample", "column_name_alias")}
         return {**self._database.template(text)["node"]["from_table"], **kept} | {
@@ -145,13 +192,13 @@ class Syntax:
                     reference.block, reference.calls = block, dict(enumerate(calls, next_mark))
                     next_mark += len(calls)
 
-    def _keep_names(self, blocks: list[Node]) -> None:
+    def _keep_names(self, blocks: list[Node], parameters: list[Node]) -> None:
         """A column with no alias is named after its text, so what will change gets an alias."""
         changing = {
             id(node)
             for reference in self.references
             for node in (reference.node, *reference.calls.values())
-        }
+        } | set(map(id, parameters))
         items = [
             item
             for block in blocks

@@ -20,6 +20,11 @@ from lakehouse_offload.model.source import Source, pinned
 _WIDE = 64
 
 
+def is_table(given: Any) -> bool:
+    kinds = pyiceberg.table.Table | deltalake.DeltaTable | ds.Dataset
+    return isinstance(given, kinds) or hasattr(given, "__arrow_c_stream__")
+
+
 class Table:
     """Nothing is loaded for a table that the query does not name."""
 
@@ -28,8 +33,7 @@ class Table:
         self._is_ours = isinstance(given, pyiceberg.table.Table | deltalake.DeltaTable) or (
             isinstance(given, SourceDataset) and given.is_whole
         )
-        is_arrow = isinstance(given, ds.Dataset) or hasattr(given, "__arrow_c_stream__")
-        if not (self._is_ours or is_arrow):
+        if not is_table(given):
             raise InvalidInputError(
                 f"{name!r} is a {type(given).__name__}, not a table: pass an Iceberg table, "
                 "lo.DeltaTable(path), lo.open_parquet(path), or Arrow data"

@@ -1,0 +1,64 @@
+"""Guesses, from a table's file statistics, how much a read will bring."""
+
+import math
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from lakehouse_offload.engines.duckdb.reads import TableRead
+from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.statistics import BoundsLookup, estimate_selectivity
+from lakehouse_offload.model.values import is_bytes
+from lakehouse_offload.scan.plan.planning import file_bounds, live_files
+from lakehouse_offload.scan.profiling import Recorder
+
+_ROW_GROUP_BYTES = 4 << 20
+_STORED_ROW_BYTES = 30
+_GROUPS_OF_A_TEXT = 100
+
+
+class Estimate:
+    """It covers the read's own filter. What join filters drop is up to its caller."""
+
+    def __init__(self, read: TableRead) -> None:
+        self._read = read
+        self._bounds: list[BoundsLookup] = []
+        self.stored_rows = self.matching_rows = 0.0
+        """In the files that may match."""
+        self.row_groups = 0
+        if read.source is None:
+            self.stored_rows = self.matching_rows = read.table.dataset.count_rows()
+            return
+        for file in live_files(read.source, read.predicate, Recorder([])):
+            self._bounds.append(bounds := file_bounds(file.task))
+            rows = file.task.row_count or file.task.size_bytes / _STORED_ROW_BYTES
+            self.stored_rows += rows
+            self.matching_rows += rows * estimate_selectivity(file.predicate, bounds)
+            self.row_groups += math.ceil(file.task.size_bytes / _ROW_GROUP_BYTES)
+
+    def rows(self, share: float = 1.0) -> float:
+        """Guess the rows that arrive, if join filters keep this share of the matching ones."""
+        read, rows = self._read, self.matching_rows * share
+        if read.grouping:
+            spans = (self.span((name,)) for name in read.names)
+            groups = math.prod(len(span) if span else _GROUPS_OF_A_TEXT for span in spans)
+            return min(rows, groups * self.row_groups)
+        return rows if read.limit is None else min(rows, read.limit)
+
+    def span(self, path: Path) -> range | None:
+        """Return the values that a column of integers, dates or times may hold, if known."""
+        lowers, uppers = [], []
+        for bounds in (bounds_of(path) for bounds_of in self._bounds):
+            if isinstance(bounds.lower, int) and isinstance(bounds.upper, int):
+                lowers.append(bounds.lower)
+                uppers.append(bounds.upper)
+            elif bounds.may_be_ordinary:
+                return None
+        is_countable = lowers and 0 <= max(uppers) - min(lowers) < 2**62
+        return range(min(lowers), max(uppers) + 1) if is_countable else None
+
+
+def row_bytes(columns: Iterable[Column]) -> int:
+    """Guess the size of a row in a compressed reply."""
+    kinds = (column.type for column in columns)
+    return sum(48 if pa.types.is_nested(kind) else 16 if is_bytes(kind) else 4 for kind in kinds)

@@ -1,0 +1,229 @@
+"""Fetches a query's tables, cheapest first, so that the join keys of each can narrow the rest.
+
+Keys travel along chains of joins in either direction: from a filtered dimension to the facts, and
+from those to the other dimensions. What is fetched here is held in memory, where DuckDB knows its
+size. A read that is too large for that stays a stream, with an estimate of its size.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+
+import pyarrow as pa
+
+from lakehouse_offload.engines.duckdb.estimates import Estimate, row_bytes
+from lakehouse_offload.engines.duckdb.join_filters import Keys, distinct_keys
+from lakehouse_offload.engines.duckdb.plan import Key
+from lakehouse_offload.engines.duckdb.reads import KeyFilter, TableRead
+from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, any_of, conjuncts
+from lakehouse_offload.scan.run.executor import Scan
+
+MAX_HELD_BYTES = 160 << 20
+# Above this, a read whose keys are of no use is streamed, so that DuckDB works while it arrives.
+_SMALL_BYTES = 16 << 20
+_DECODED_TO_SENT = 2.5
+# The keys of a whole table usually match every row, so it waits for the keys of the others.
+_UNFILTERED_DELAY = 100
+# What a scan costs besides its reply, as the bytes that a link would carry meanwhile.
+_SCAN_BYTES = 100_000
+_STORED_ROW_BYTES = 1.0
+_WEAKEST_SHARE = 0.9
+_FEWEST_ROWS_TO_FIX = 20_000
+
+
+class Fetcher:
+    def __init__(
+        self, reads: Mapping[int, TableRead], joins: Iterable[tuple[Key, Key]], only_predict: bool
+    ) -> None:
+        self._reads, self._only_predict = reads, only_predict
+        self._joins = [(o, t) for o, t in joins if o.mark != t.mark and reads[t.mark].takes_keys]
+        self._estimates = {mark: Estimate(read) for mark, read in reads.items()}
+        self._keys: dict[int, dict[Path, Keys]] = {mark: {} for mark in reads}
+        self._guessed_shares = dict.fromkeys(reads, 1.0)
+        """What EXPLAIN has in place of keys."""
+        self._waiting = list(reads)
+        self._room = MAX_HELD_BYTES
+
+    def fetch(self) -> None:
+        while self._waiting:
+            marks = self._sharing(min(self._waiting, key=self._rank))
+            self._waiting = [mark for mark in self._waiting if mark not in marks]
+            for mark in marks:
+                self._choose_filters(mark)
+            joins = [join for join in self._joins if join[0].mark in marks and self._may_pay(*join)]
+            if self._only_predict:
+                self._predict(joins)
+            elif self._hold([self._reads[mark] for mark in marks], is_wanted=bool(joins)):
+                self._pass_keys(joins)
+
+    def _share(self, mark: int) -> float:
+        shares = (keys.share for keys in self._keys[mark].values())
+        return self._guessed_shares[mark] * math.prod(shares)
+
+    def _bytes(self, mark: int, share: float | None = None) -> float:
+        rows = self._estimates[mark].rows(self._share(mark) if share is None else share)
+        return rows * _row_bytes(self._reads[mark])
+
+    def _is_filtered(self, mark: int) -> bool:
+        read = self._reads[mark]
+        is_cut = read.predicate != TRUE or read.limit is not None
+        return is_cut or self._share(mark) < _WEAKEST_SHARE
+
+    def _rank(self, mark: int) -> float:
+        if self._reads[mark].source is None:
+            return 0
+        return self._bytes(mark) * (1 if self._is_filtered(mark) else _UNFILTERED_DELAY)
+
+    def _may_pay(self, origin: Key, target: Key) -> bool:
+        """Finding a row's key costs about what receiving a byte does."""
+        rows = self._reads[origin.mark].likely_rows or 0
+        return target.mark in self._waiting and rows < self._bytes(target.mark)
+
+    def _choose_filters(self, mark: int) -> None:
+        """Send each test that saves more than its own size, the strongest first."""
+        read, share = self._reads[mark], self._guessed_shares[mark]
+        for keys in sorted(self._keys[mark].values(), key=lambda keys: keys.share):
+            origin, count = " and ".join(keys.origins), len(keys.values)
+            found = KeyFilter(origin, key_count=count, obstacle="they match nearly every row")
+            if keys.share < _WEAKEST_SHARE:
+                before = self._bytes(mark, share)
+                test = keys.best_test(before)
+                is_free = test.sent_bytes < 1024 * self._estimates[mark].row_groups
+                saved = before * (1 - test.share)
+                if test.share < _WEAKEST_SHARE and (is_free or test.sent_bytes < saved):
+                    found = KeyFilter(origin, test.build(), count, test.form)
+                    share *= test.share
+                else:
+                    found = KeyFilter(origin, TRUE, count, obstacle="they cost more than they save")
+            read.key_filters[keys.path] = found
+        read.likely_rows = self._estimates[mark].rows(share)
+
+    def _sharing(self, first: int) -> list[int]:
+        """Return a read, and the others of its table that cost less in one scan with it."""
+        marks, read = [first], self._reads[first]
+        if not read.is_plain:
+            return marks
+        for mark in self._waiting:
+            other = self._reads[mark]
+            if mark == first or other.table is not read.table or not other.is_plain:
+                continue
+            # A read that is about to be narrowed is better off waiting.
+            origins = {origin.mark for origin, target in self._joins if target.mark == mark}
+            is_early = any(self._is_filtered(one) for one in origins & set(self._waiting))
+            apart = self._scan_cost(marks) + self._scan_cost([mark])
+            if not is_early and self._scan_cost([*marks, mark]) < apart:
+                marks.append(mark)
+        return marks
+
+    def _scan_cost(self, marks: Sequence[int]) -> float:
+        columns = _union([self._reads[mark] for mark in marks])
+        stored = max(self._estimates[mark].stored_rows for mark in marks)
+        # Reads with one filter and as many keys from the same columns likely want the same rows.
+        wanted: dict[object, float] = {}
+        for mark in marks:
+            counts = frozenset((path, len(keys.values)) for path, keys in self._keys[mark].items())
+            rows = self._estimates[mark].rows(self._share(mark))
+            wanted[self._reads[mark].predicate, counts] = rows
+        rows = min(sum(wanted.values()), stored)
+        size = rows * row_bytes(columns)
+        is_possible = len({column.name for column in columns}) == len(columns)
+        if len(marks) > 1 and not (is_possible and size * _DECODED_TO_SENT < self._room):
+            return math.inf
+        # DuckDB goes through all the rows for each of the reads.
+        return _SCAN_BYTES + stored * _STORED_ROW_BYTES + size + rows * len(marks)
+
+    def _hold(self, reads: Sequence[TableRead], is_wanted: bool) -> bool:
+        first, is_shared = reads[0], len(reads) > 1
+        fix_tested_columns(reads)
+        size = (first.likely_rows or 0) * _row_bytes(first) * _DECODED_TO_SENT
+        if size > (self._room if is_wanted or is_shared else min(self._room, _SMALL_BYTES)):
+            return False
+        if is_shared:
+            assert first.source is not None
+            batches = Scan(first.source, _union(reads), _either(reads)).batches()
+        else:
+            batches = first.batches()
+        held: list[pa.RecordBatch] = []
+        room = self._room
+        for batch in batches:
+            held.append(batch)
+            if (room := room - batch.get_total_buffer_size()) < 0:
+                # The estimate was far off, so go by the worst.
+                for read in reads:
+                    read.likely_rows = self._estimates[read.reference.mark].stored_rows
+                first.begun = None if is_shared else chain(iter(held), batches)
+                return False
+        self._room = room
+        for read in reads:
+            read.held = [batch.select(read.names) for batch in held] if is_shared else held
+            read.likely_rows = sum(map(len, held))
+            if read is not first:
+                read.shares_with = first.reference.alias
+        return True
+
+    def _pass_keys(self, joins: Iterable[tuple[Key, Key]]) -> None:
+        found: dict[tuple[int, Path], pa.Array] = {}
+        for origin, target in joins:
+            read, path = self._reads[origin.mark], origin.column.path
+            if (origin.mark, path) not in found:
+                found[origin.mark, path] = distinct_keys(read, path)
+            known = self._keys[target.mark]
+            if target.column.path not in known:
+                estimate = self._estimates[target.mark]
+                known[target.column.path] = Keys(self._reads[target.mark], estimate, target.column)
+            # A small table that is read whole may hold any part of the other's values.
+            is_part = read.source is not None and self._is_filtered(origin.mark)
+            domain = self._estimates[origin.mark].stored_rows if is_part else math.inf
+            known[target.column.path].narrow(self._name(origin), found[origin.mark, path], domain)
+
+    def _predict(self, joins: Iterable[tuple[Key, Key]]) -> None:
+        for origin, target in joins:
+            filters = self._reads[target.mark].key_filters
+            if target.column.path not in filters:
+                filters[target.column.path] = KeyFilter(self._name(origin))
+                rows = self._reads[origin.mark].likely_rows or 0
+                stored = max(self._estimates[origin.mark].stored_rows, 1)
+                self._guessed_shares[target.mark] *= min(rows / stored, 1)
+
+    def _name(self, key: Key) -> str:
+        return ".".join((self._reads[key.mark].reference.alias, *key.column.path))
+
+
+def fix_tested_columns(reads: Sequence[TableRead]) -> None:
+    """Leave the columns that only pushed filters use in storage, for the reads of one scan.
+
+    DuckDB tests them again, so every row is given the values of one row that passed.
+    """
+    first = reads[0]
+    asked = first.predicate, first.only_tested
+    if not first.only_tested or any((one.predicate, one.only_tested) != asked for one in reads):
+        return
+    if first.likely_rows is None:
+        first.likely_rows = Estimate(first).rows()
+    if first.likely_rows < _FEWEST_ROWS_TO_FIX:
+        return
+    assert first.source is not None
+    columns = [column for column in first.columns if column.name in first.only_tested]
+    for row in Scan(first.source, columns, first.predicate, limit=1).to_table().to_batches():
+        for read in reads if len(row) else ():
+            read.fixed = {name: row[name] for name in row.schema.names}
+            read.columns = [column for column in read.columns if column.name not in read.fixed]
+
+
+def _row_bytes(read: TableRead) -> int:
+    if read.grouping:
+        return row_bytes(read.grouping.keys) + 6 * len(read.grouping.partials)
+    return row_bytes(column for column in read.columns if column.name not in read.only_tested)
+
+
+def _union(reads: Sequence[TableRead]) -> list[Column]:
+    return list(dict.fromkeys(column for read in reads for column in read.columns))
+
+
+def _either(reads: Sequence[TableRead]) -> Predicate:
+    """Return the filter that keeps the rows of each read, with what they all test said once."""
+    filters = [conjuncts(read.whole_predicate) for read in reads]
+    common = [term for term in filters[0] if all(term in terms for terms in filters)]
+    rests = (all_of(term for term in terms if term not in common) for terms in filters)
+    return all_of([*common, any_of(dict.fromkeys(rests))])
