@@ -208,10 +208,6 @@ class Database:
         with _translated():
             yield from _pieces(self._connection.sql(query, params=parameters or None), streams)
 
-    def settings(self) -> dict[str, str]:
-        query = "SELECT lower(name), value FROM duckdb_settings()"
-        return dict(self._connection.execute(query).fetchall())
-
     def relations(self) -> dict[tuple[str, ...], str]:
         """Return the definition of each view and table, by its database, schema and name."""
         query = " UNION ALL ".join(

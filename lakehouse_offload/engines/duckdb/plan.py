@@ -34,8 +34,6 @@ _KEPT_SIDES = {"INNER": (0, 1), "RIGHT": (1,)} | dict.fromkeys(
 # The sides of a join whose rows count for nothing unless they match.
 _MATCHED_SIDES = {"INNER": (0, 1), "SEMI": (0, 1), "LEFT": (1,), "ANTI": (1,), "RIGHT": (0,)}
 _PAIRING_JOINS = ("INNER", "LEFT", "RIGHT", "FULL", "OUTER", "SINGLE")
-# Their result is one of their argument's values.
-_PICKING_AGGREGATES = ("first", "min", "max")
 _UNKNOWN_SHAPE = "its plan has an unknown shape"
 
 
@@ -210,9 +208,10 @@ def _aggregated(node: Node, inputs: _Columns) -> _Columns:
     groups = [_lineage(one, inputs) for one in node["groups"]]
     if len(node["grouping_sets"]) > 1:
         groups = _origins(groups) or []
+    # A scalar subquery ends in `first`.
     results = [
         _Lineage(_lineage(call["children"][0], inputs).origins)
-        if call["qname"]["path"][-1] in _PICKING_AGGREGATES and len(call["children"]) == 1
+        if call["qname"]["path"][-1] == "first" and len(call["children"]) == 1
         else _COMPUTED
         for call in node["expressions"]
     ]

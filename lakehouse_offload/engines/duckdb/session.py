@@ -14,7 +14,9 @@ _HARMLESS_SETTINGS = (
     *("threads", "worker_threads", "memory_limit", "max_memory", "preserve_insertion_order"),
     *("temp_directory", "max_temp_directory_size", "enable_progress_bar", "progress_bar_time"),
     *("enable_progress_bar_print", "explain_output", "file_search_path", "home_directory"),
+    *("time", "variable"),
 )
+_SCOPES = ("global", "session", "local")
 
 
 class Session:
@@ -27,7 +29,6 @@ class Session:
         self.obstacle = ""
         """Why statements now run as they are written."""
         self.has_macros = False
-        self._settings = self.database.settings()
         self._ours = self._known = self.database.relations()
         self._defined: dict[tuple[str, ...], View] = {}
 
@@ -38,10 +39,12 @@ class Session:
         elif verb in ("create", "drop", "alter"):
             self.has_macros |= bool({"macro", "function"} & set(statement.words[:5]))
             self._follow_relations(statement)
-        elif verb not in ("select", "from", "with", "copy", "insert"):
-            for name, value in self.database.settings().items():
-                if value != self._settings.get(name, value) and name not in _HARMLESS_SETTINGS:
-                    self.obstacle = f"the setting {name} was changed"
+        elif verb == "use":
+            self.obstacle = "USE changed what names mean"
+        elif verb in ("set", "pragma"):
+            name = next(word for word in statement.words[1:] if word not in _SCOPES)
+            if name not in _HARMLESS_SETTINGS:
+                self.obstacle = f"the setting {name} was changed"
 
     def _follow_relations(self, statement: Statement) -> None:
         now = self.database.relations()

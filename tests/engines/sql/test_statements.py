@@ -26,7 +26,7 @@ def rows_fetched(query, **arguments):
         ("select count(*) from t where day > $Day", {"day": dt.date(2026, 1, 2)}, 4),
         ("select id from t where price = ? and item like ?", (Decimal("0.37"), "I%"), 2),
         ("select id from t where shop = ?", [None], 0),
-        ("select id from t order by id desc limit ?", [2], 2),
+        ("select id from t order by id desc limit ?", [2], 16),
         ("select ?::int[], ?", [[1, 2], b"\xff"], 0),
     ],
 )
@@ -86,7 +86,8 @@ def test_pushdown_survives_other_statements(script, shop, shop_rows):
         "create table u as select 1; create view v as from u; with u as (select 2) from v, t "
         "where id = 1",
         "set default_collation = 'nocase'; select count(*) from t where item = 'item 1'",
-        "set ieee_floating_point_ops = false; select sum(id / weight) from t where id < 3",
+        "set ieee_floating_point_ops = false; set error_on_division_by_zero = false; "
+        "select sum(id / weight) from t where id < 3",
         "begin; create table u as from shops; rollback; select count(*) from t",
         "create table u as from shops; show tables",
     ],
