@@ -29,6 +29,8 @@ _UNFILTERED_DELAY = 100
 _SCAN_BYTES = 100_000
 _STORED_ROW_BYTES = 1.0
 _WEAKEST_SHARE = 0.9
+# A request of this size costs a round trip and no more.
+_FREE_BYTES = 4 << 10
 _FEWEST_ROWS_TO_FIX = 20_000
 
 
@@ -89,7 +91,7 @@ class Fetcher:
             if keys.share < _WEAKEST_SHARE:
                 before = self._bytes(mark, share)
                 test = keys.best_test(before)
-                is_free = test.sent_bytes < 1024 * self._estimates[mark].row_groups
+                is_free = test.sent_bytes < _FREE_BYTES * self._estimates[mark].row_groups
                 saved = before * (1 - test.share)
                 if test.share < _WEAKEST_SHARE and (is_free or test.sent_bytes < saved):
                     found = KeyFilter(origin, test.build(), count, test.form)

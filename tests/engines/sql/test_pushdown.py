@@ -47,8 +47,8 @@ PUSHED = {
         "Join filter: shop in shops.shop (2 keys, as an exact set)",
     "select id from t where shop in (select shop from shops where city = 'Rome')":
         "Join filter: shop in shops.shop (0 keys, as an exact set)",
-    "select a.item from t a join t b on a.id = b.id where b.shop < 3":
-        "Join filter: id in b.id (1,144 keys, as a Bloom filter)",
+    "select a.id from t a join t b on a.id = b.id where b.shop < 4":
+        "Join filter: id in b.id (1,715 keys, as a Bloom filter)",
     "select a.id from t a join t b on a.id = b.id where b.day < '2026-02-01'":
         "Join filter: id in b.id (1,240 keys, as a range)",
 }  # fmt: skip
