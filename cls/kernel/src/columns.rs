@@ -1,33 +1,77 @@
 //! The columns of a request, each as a stream of arrays over the rows selected so far.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, BooleanArray};
 use arrow_buffer::BooleanBuffer;
 use arrow_ipc::convert::try_schema_from_ipc_buffer;
-use arrow_schema::{DataType, Schema, TimeUnit};
+use arrow_schema::{DataType, Schema, SchemaRef, TimeUnit};
 use arrow_select::{concat::concat, filter::filter};
-use offload_protocol::{Column, Origin, OriginKind, Request};
+use offload_protocol::{Origin, OriginKind, Projection, Request};
 use parquet::file::metadata::ParquetMetaDataReader;
-use parquet::schema::types::SchemaDescPtr;
 
 use crate::batches::Batches;
 use crate::chunks::{ChunkKey, Chunks, Input};
 use crate::conform::{Conformer, children_of, struct_field};
-use crate::decode::{Decoder, Leaf};
+use crate::decode::{Decoder, Leaf, StoredField};
 use crate::footer::leaves_of;
 use crate::ipc::read_batch;
 use crate::{Error, Result};
 
 const BATCH_BYTES: u64 = 8 << 20;
 
+/// The row groups of a scan share one projection, which for a wide table is costly to parse.
+static LAST_PARSED: Mutex<Option<Arc<ParsedProjection>>> = Mutex::new(None);
+
+pub struct ParsedProjection {
+    wire: Projection,
+    schema: Schema,
+    /// Of the columns that are returned.
+    pub output_schema: SchemaRef,
+    stored: Vec<StoredField>,
+    conformer: Conformer,
+}
+
+impl ParsedProjection {
+    /// The lock is never waited for: a fork may have copied it while it was held.
+    fn of(wire: &Projection) -> Result<Arc<Self>> {
+        let last = LAST_PARSED.try_lock().ok().and_then(|last| last.clone());
+        if let Some(last) = last.filter(|last| last.wire == *wire) {
+            return Ok(last);
+        }
+        let parsed = Arc::new(Self::parse(wire)?);
+        if let Ok(mut last) = LAST_PARSED.try_lock() {
+            *last = Some(parsed.clone());
+        }
+        Ok(parsed)
+    }
+
+    fn parse(wire: &Projection) -> Result<Self> {
+        let schema = try_schema_from_ipc_buffer(&wire.schema)?;
+        let output = schema.fields.get(..wire.output_count as usize);
+        let Some(output) = output.filter(|_| schema.fields.len() == wire.columns.len()) else {
+            return Err(Error::invalid("the request's schema does not match its columns"));
+        };
+        let constants = match wire.constants.is_empty() {
+            true => Vec::new(),
+            false => read_batch(&wire.constants)?.columns().to_vec(),
+        };
+        Ok(Self {
+            wire: wire.clone(),
+            output_schema: Schema::new_with_metadata(output, schema.metadata.clone()).into(),
+            schema,
+            stored: StoredField::all_of(&*ParquetMetaDataReader::decode_schema(
+                &wire.file_schema,
+            )?)?,
+            conformer: Conformer { constants },
+        })
+    }
+}
+
 pub struct Columns {
-    pub schema: Schema,
-    plans: Vec<Column>,
-    file_schema: SchemaDescPtr,
-    conformer: Arc<Conformer>,
+    pub projection: Arc<ParsedProjection>,
     pub chunks: Chunks,
     row_count: u64,
     /// Columns that a filter decoded and something later needs, at the selected rows.
@@ -36,20 +80,8 @@ pub struct Columns {
 
 impl Columns {
     pub fn new(request: &Request) -> Result<Self> {
-        let projection = &request.projection;
-        let schema = try_schema_from_ipc_buffer(&projection.schema)?;
-        if schema.fields.len() != projection.columns.len() {
-            return Err(Error::invalid("the request's schema does not match its columns"));
-        }
-        let constants = match projection.constants.is_empty() {
-            true => Vec::new(),
-            false => read_batch(&projection.constants)?.columns().to_vec(),
-        };
         Ok(Self {
-            schema,
-            plans: projection.columns.clone(),
-            file_schema: ParquetMetaDataReader::decode_schema(&projection.file_schema)?,
-            conformer: Arc::new(Conformer { constants }),
+            projection: ParsedProjection::of(&request.projection)?,
             chunks: Chunks::new(request),
             row_count: request.end_row.max(1),
             kept: HashMap::new(),
@@ -99,7 +131,7 @@ impl Columns {
     }
 
     fn chunk_keys(&self, column: u32) -> Vec<ChunkKey> {
-        let plan = &self.plans[column as usize];
+        let plan = &self.projection.wire.columns[column as usize];
         leaves_of(plan).into_iter().map(|leaf| (plan.root, leaf)).collect()
     }
 
@@ -113,8 +145,8 @@ impl Columns {
         if let Some(array) = self.kept.get(&column) {
             return Ok(Stream::Kept(array.clone()));
         }
-        let plan = self.plans[column as usize].clone();
-        let target = self.schema.field(column as usize).data_type();
+        let plan = &self.projection.wire.columns[column as usize];
+        let target = self.projection.schema.field(column as usize).data_type();
         let mut reader = None;
         if plan.origin.kind != OriginKind::Constant {
             let leaf = |key: ChunkKey| {
@@ -123,16 +155,11 @@ impl Columns {
             };
             let leaves =
                 self.chunk_keys(column).into_iter().map(leaf).collect::<Result<Vec<_>>>()?;
-            let field = self.file_schema.root_schema().get_fields()[plan.root as usize].clone();
+            let field = &self.projection.stored[plan.root as usize];
             let decoder = Decoder::open(field, &leaves, selection, batch_rows, takes_codes)?;
             reader = Some(Box::new(decoder));
         }
-        Ok(Stream::Decoded {
-            reader,
-            plan,
-            target: target.clone(),
-            conformer: self.conformer.clone(),
-        })
+        Ok(Stream::Decoded { reader, projection: self.projection.clone(), column: column as usize })
     }
 }
 
@@ -151,12 +178,7 @@ fn target_of<'a>(leaf: u32, origin: &Origin, target: &'a DataType) -> Option<&'a
 
 pub enum Stream {
     Kept(ArrayRef),
-    Decoded {
-        reader: Option<Box<Decoder>>,
-        plan: Column,
-        target: DataType,
-        conformer: Arc<Conformer>,
-    },
+    Decoded { reader: Option<Box<Decoder>>, projection: Arc<ParsedProjection>, column: usize },
 }
 
 impl Stream {
@@ -167,7 +189,9 @@ impl Stream {
                 *rest = rest.slice(rows, rest.len() - rows);
                 Ok(array)
             }
-            Self::Decoded { reader, plan, target, conformer } => {
+            Self::Decoded { reader, projection, column } => {
+                let ParsedProjection { wire, schema, conformer, .. } = &**projection;
+                let (plan, target) = (&wire.columns[*column], schema.field(*column).data_type());
                 let array = match reader.as_mut().map(|reader| reader.read(rows)).transpose()? {
                     Some(coded) if coded.as_any_dictionary_opt().is_some() => coded,
                     stored => conformer.conform(&plan.origin, stored.as_ref(), target, rows)?,

@@ -82,7 +82,7 @@ impl Footer {
         wanted.into_iter().map(chunk).collect()
     }
 
-    fn chunk(&self, row_group: usize, leaf: usize) -> Result<Chunk> {
+    pub(crate) fn chunk(&self, row_group: usize, leaf: usize) -> Result<Chunk> {
         use Encoding::*;
         let stored = self.metadata.row_group(row_group).column(leaf);
         if stored.file_path().is_some_and(|path| !path.is_empty()) {

@@ -1,11 +1,11 @@
-//! Arrow IPC, in which literals arrive and rows leave.
+//! Arrow IPC, in which literals arrive and rows leave; and the packing of requests and replies.
 
 use arrow_array::RecordBatch;
 use arrow_ipc::CompressionType;
 use arrow_ipc::reader::StreamReader;
 use arrow_ipc::writer::{IpcWriteOptions, StreamWriter};
 use arrow_schema::Schema;
-use offload_protocol::Compression;
+use offload_protocol::{Compression, MAX_REQUEST_BYTES, Request};
 
 use crate::{Error, Result};
 
@@ -15,8 +15,24 @@ pub fn read_batch(bytes: &[u8]) -> Result<RecordBatch> {
     Ok(batch.ok_or_else(|| Error::invalid("the request lacks its literals"))??)
 }
 
+/// With this many chunks a request is tens of kilobytes, nearly all of them repetition.
+const MIN_PACKED_CHUNKS: usize = 100;
+
+/// The request as it travels: for a wide table, packed inside another.
+pub fn encode_request(mut request: Request) -> Result<Vec<u8>> {
+    let plain = request.encode();
+    if request.chunks.len() < MIN_PACKED_CHUNKS || plain.len() > MAX_REQUEST_BYTES {
+        return Ok(plain);
+    }
+    Ok(Request { packed: Some(zstd::bulk::compress(&plain, 1)?), ..Request::default() }.encode())
+}
+
+pub fn unpack_request(packed: &[u8]) -> Result<Vec<u8>> {
+    Ok(zstd::bulk::decompress(packed, MAX_REQUEST_BYTES)?)
+}
+
 const MAX_PACKED_ROWS: usize = 256;
-const MAX_PACKED_BYTES: usize = 1 << 20;
+const MAX_PACKED_BYTES: usize = 4 << 20;
 
 /// A few rows are mostly metadata and padding, which Arrow's own compression leaves alone.
 pub fn is_worth_packing(batch: &RecordBatch) -> bool {

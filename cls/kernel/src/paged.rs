@@ -9,7 +9,7 @@ use offload_protocol::Chunk;
 use parquet::errors::Result as ParquetResult;
 use parquet::file::reader::{ChunkReader, Length};
 
-use crate::hybrid::truncated;
+use crate::decode::truncated;
 use crate::{Error, Input};
 
 /// The input of all the paged chunks of a scan.

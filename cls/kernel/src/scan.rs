@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use arrow_array::{RecordBatch, RecordBatchOptions};
 use arrow_buffer::BooleanBuffer;
-use arrow_schema::{Schema, SchemaRef};
+use arrow_schema::SchemaRef;
 use offload_protocol::Request;
 
 use crate::Result;
@@ -66,11 +66,7 @@ impl Scan {
         let output = match (&request.aggregation, &request.computation) {
             (Some(plan), _) => Output::Aggregates(Aggregator::new(plan, deadline)?),
             (_, Some(plan)) => Output::Computed(Computer::new(plan, deadline)?),
-            _ => {
-                let Schema { fields, metadata } = &columns.schema;
-                let fields = fields[..used.len()].to_vec();
-                Output::Rows(Arc::new(Schema::new_with_metadata(fields, metadata.clone())))
-            }
+            _ => Output::Rows(columns.projection.output_schema.clone()),
         };
         let batches = match &output {
             _ if selection.count_set_bits() == 0 => Batches::default(),

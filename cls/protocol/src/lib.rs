@@ -19,7 +19,8 @@ pub const VERSION: u16 = 2;
 const PLAIN_VERSION: u16 = 1;
 
 /// The features other than functions. A new field that a worker must not ignore needs one.
-pub const FEATURES: [&str; 3] = ["aggregation", "computation", "expressions"];
+pub const FEATURES: [&str; 5] =
+    ["aggregation", "computation", "conversions", "expressions", "packing"];
 
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
 /// How much of an object one call may read.
@@ -34,6 +35,12 @@ impl Expression {
     pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Self)) {
         visit(self);
         self.arguments.iter().for_each(|argument| argument.walk(visit));
+    }
+}
+
+impl Origin {
+    fn converts(&self) -> bool {
+        self.kind >= OriginKind::Exact || self.children.iter().any(Self::converts)
     }
 }
 
@@ -57,6 +64,9 @@ impl Request {
         let mut needs = BTreeSet::new();
         needs.extend(self.aggregation.as_ref().map(|_| "aggregation"));
         needs.extend(self.computation.as_ref().map(|_| "computation"));
+        needs.extend(self.packed.as_ref().map(|_| "packing"));
+        let converts = self.projection.columns.iter().any(|column| column.origin.converts());
+        needs.extend(converts.then_some("conversions"));
         let aggregated = self.aggregation.iter().flat_map(|plan| plan.expressions());
         let computed = self.computation.iter().flat_map(|plan| &plan.columns);
         for expression in self.conjuncts.iter().chain(aggregated).chain(computed) {

@@ -43,6 +43,9 @@ fn scan(request: &[u8], input: &mut dyn Input) -> Result<(Reply, Vec<u8>)> {
         return Ok(announcement(Status::Unsupported, &lacking.join(", ")));
     }
     let mut request = Request::decode(request)?;
+    if let Some(packed) = &request.packed {
+        return scan(&ipc::unpack_request(packed)?, input);
+    }
     let asked_end = request.end_row;
     request.end_row = asked_end.min(request.first_row.saturating_add(MAX_ROWS));
     let mut scan = Scan::start_within(&request, input, Some(deadline))?;

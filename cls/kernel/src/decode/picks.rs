@@ -11,7 +11,7 @@ use parquet::column::page::{Page, PageReader};
 use parquet::errors::{ParquetError, Result};
 use parquet::schema::types::ColumnDescriptor;
 
-use crate::hybrid::{self, truncated};
+use super::hybrid::{self, Positions, truncated};
 
 /// Whether the pages of such a leaf have one level for each row, and values of whole bytes.
 pub fn can_pick(leaf: &ColumnDescriptor) -> bool {
@@ -41,8 +41,8 @@ pub struct Rows {
 
 /// The values of the rows that have one.
 pub enum Values {
-    /// Plainly encoded values, and the ascending positions of ours among them.
-    Plain(Bytes, Vec<u32>),
+    /// Plainly encoded values, and where ours are among them.
+    Plain(Bytes, Positions),
     /// Positions in the dictionary.
     Coded(Vec<u32>),
 }
@@ -70,7 +70,7 @@ impl Picker {
             let row_count = upcoming.num_levels.or(upcoming.num_rows).unwrap_or(0).min(remaining);
             let rows = set_positions(&self.selection.slice(0, row_count));
             self.selection = self.selection.slice(row_count, remaining - row_count);
-            if rows.is_empty() {
+            if rows.len() == 0 {
                 self.pages.skip_next_page()?;
             } else {
                 let page = self.pages.get_next_page()?.ok_or_else(truncated)?;
@@ -80,18 +80,23 @@ impl Picker {
         Ok(None)
     }
 
-    fn pick(&self, page: &Page, rows: Vec<u32>) -> Result<Rows> {
+    fn pick(&self, page: &Page, rows: Positions) -> Result<Rows> {
         let count = rows.len();
-        let (all_levels, values) = self.split(page, rows[count - 1] as usize + 1)?;
-        let (levels, positions) = match all_levels {
-            None => (None, rows),
-            Some(all) => (
+        let (all_levels, values) = self.split(page, rows.end())?;
+        let max_level = self.max_level as u32;
+        let (levels, positions) = match (all_levels, rows) {
+            (None, rows) => (None, rows),
+            (Some(all), Positions::First(_)) => (
+                Some(all.iter().map(|&level| level as u8).collect()),
+                Positions::First(all.iter().filter(|&&level| level == max_level).count()),
+            ),
+            (Some(all), Positions::Listed(rows)) => (
                 Some(rows.iter().map(|&row| all[row as usize] as u8).collect()),
-                value_positions(&all, self.max_level as u32, &rows),
+                Positions::Listed(value_positions(&all, max_level, &rows)),
             ),
         };
         let values = match page.encoding() {
-            _ if positions.is_empty() => Values::Coded(positions),
+            _ if positions.len() == 0 => Values::Coded(Vec::new()),
             Encoding::PLAIN => Values::Plain(values, positions),
             Encoding::RLE_DICTIONARY | Encoding::PLAIN_DICTIONARY => {
                 let (&bit_width, runs) = values.split_first().ok_or_else(truncated)?;
@@ -125,16 +130,16 @@ impl Picker {
         } else if width == 0 || hybrid::is_constant(data, count, self.max_level) {
             None
         } else {
-            Some(hybrid::pick(data, width as u8, &(0..count as u32).collect::<Vec<_>>())?)
+            Some(hybrid::pick(data, width as u8, &Positions::First(count))?)
         };
         Ok((levels, page.buffer().slice(start + length..)))
     }
 }
 
-fn set_positions(bits: &BooleanBuffer) -> Vec<u32> {
+fn set_positions(bits: &BooleanBuffer) -> Positions {
     let count = bits.count_set_bits();
     if count == bits.len() {
-        return (0..count as u32).collect();
+        return Positions::First(count);
     }
     let mut positions = Vec::with_capacity(count);
     for (index, mut word) in bits.bit_chunks().iter_padded().enumerate() {
@@ -145,17 +150,17 @@ fn set_positions(bits: &BooleanBuffer) -> Vec<u32> {
             index as u32 * 64 + bit
         }));
     }
-    positions
+    Positions::Listed(positions)
 }
 
 /// Nulls take no place among a page's values.
 fn value_positions(levels: &[u32], max_level: u32, rows: &[u32]) -> Vec<u32> {
-    let mut values_before = 0;
-    let mut position_of = |level| {
-        values_before += (level == max_level) as u32;
-        values_before.wrapping_sub(1)
-    };
-    let positions: Vec<u32> = levels.iter().map(|&level| position_of(level)).collect();
+    let (mut values_before, mut next_row) = (0, 0);
     let present = rows.iter().filter(|&&row| levels[row as usize] == max_level);
-    present.map(|&row| positions[row as usize]).collect()
+    let position_of = |&row: &u32| {
+        let passed = &levels[std::mem::replace(&mut next_row, row as usize)..row as usize];
+        values_before += passed.iter().map(|&level| (level == max_level) as u32).sum::<u32>();
+        values_before
+    };
+    present.map(position_of).collect()
 }

@@ -6,9 +6,9 @@ use parquet::column::page::{Page, PageMetadata, PageReader};
 use parquet::errors::Result;
 use parquet::schema::types::ColumnDescriptor;
 
-use crate::hybrid::push_run;
-use crate::picks::{Picked, Picker, Rows, Values};
-use crate::values::{Dictionary, Width, copy_plain};
+use super::hybrid::push_run;
+use super::picks::{Picked, Picker, Rows, Values};
+use super::values::{Dictionary, Width, copy_plain};
 
 pub struct ThinPages {
     picker: Picker,
@@ -55,7 +55,7 @@ impl ThinPages {
             out[..4].copy_from_slice(&length.to_le_bytes());
         }
         match rows.values {
-            Values::Plain(data, positions) => copy_plain(&data, self.width, &positions, &mut out)?,
+            Values::Plain(data, positions) => copy_plain(&data, self.width, positions, &mut out)?,
             Values::Coded(codes) => self.dictionary.copy(&codes, &mut out)?,
         }
         Ok(Page::DataPage {

@@ -8,7 +8,7 @@ use parquet::column::page::{Page, PageMetadata, PageReader};
 use parquet::errors::{ParquetError, Result};
 use zstd::zstd_safe::{self, DCtx, InBuffer, OutBuffer, ResetDirective};
 
-use crate::hybrid::truncated;
+use super::hybrid::truncated;
 
 /// A page header cannot describe more.
 const MAX_PAGE_BYTES: usize = i32::MAX as usize;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use parquet::errors::Result;
 
-use crate::hybrid::truncated;
+use super::hybrid::{Positions, check_below, truncated};
 
 /// Bytes a value; `None` for byte arrays, each of which follows its four-byte length.
 pub type Width = Option<usize>;
@@ -15,8 +15,15 @@ pub struct Span {
     pub length: u32,
 }
 
-/// The byte arrays at `positions`, which ascend. Each is within `data`.
-pub fn spans(data: &[u8], positions: impl Iterator<Item = u32>) -> Result<Vec<Span>> {
+/// The byte arrays at `positions`. Each is within `data`.
+pub fn spans(data: &[u8], positions: &Positions) -> Result<Vec<Span>> {
+    match positions {
+        Positions::First(count) => spans_at(data, 0..*count as u32),
+        Positions::Listed(positions) => spans_at(data, positions.iter().copied()),
+    }
+}
+
+fn spans_at(data: &[u8], positions: impl Iterator<Item = u32>) -> Result<Vec<Span>> {
     let mut found = Vec::with_capacity(positions.size_hint().0.min(data.len() / 4));
     let (mut end, mut length, mut next) = (0, 0, 0);
     for position in positions {
@@ -31,14 +38,17 @@ pub fn spans(data: &[u8], positions: impl Iterator<Item = u32>) -> Result<Vec<Sp
     if end > data.len() { Err(truncated()) } else { Ok(found) }
 }
 
-/// Append the values at `positions`, which ascend, to `out`.
-pub fn copy_plain(data: &[u8], width: Width, positions: &[u32], out: &mut Vec<u8>) -> Result<()> {
+/// Append the values at `positions` to `out`.
+pub fn copy_plain(
+    data: &[u8],
+    width: Width,
+    positions: Positions,
+    out: &mut Vec<u8>,
+) -> Result<()> {
     match width {
-        Some(width) => copy_fixed(data, width, positions, out),
+        Some(width) => copy_fixed(data, width, &positions.into_list(), out),
         None => {
-            spans(data, positions.iter().copied())?
-                .iter()
-                .for_each(|span| copy_prefixed(data, span, out));
+            spans(data, &positions)?.iter().for_each(|span| copy_prefixed(data, span, out));
             Ok(())
         }
     }
@@ -47,15 +57,15 @@ pub fn copy_plain(data: &[u8], width: Width, positions: &[u32], out: &mut Vec<u8
 /// A dictionary page, from which values are copied in any order.
 #[derive(Default)]
 pub struct Dictionary {
-    pub data: Bytes,
+    data: Bytes,
     width: Width,
     /// Of each byte array.
-    pub spans: Vec<Span>,
+    spans: Vec<Span>,
 }
 
 impl Dictionary {
     pub fn new(data: Bytes, width: Width, count: usize) -> Result<Self> {
-        let spans = spans(&data, 0..if width.is_none() { count as u32 } else { 0 })?;
+        let spans = spans(&data, &Positions::First(if width.is_none() { count } else { 0 }))?;
         Ok(Self { data, width, spans })
     }
 
@@ -75,10 +85,7 @@ fn copy_prefixed(data: &[u8], span: &Span, out: &mut Vec<u8>) {
 }
 
 fn copy_fixed(data: &[u8], width: usize, positions: &[u32], out: &mut Vec<u8>) -> Result<()> {
-    let last = positions.iter().fold(0, |last, &position| last.max(position));
-    if !positions.is_empty() && (last as usize + 1) * width > data.len() {
-        return Err(truncated());
-    }
+    check_below(data.len().checked_div(width).unwrap_or(usize::MAX), positions)?;
     match width {
         4 => copy_words::<4>(data, positions, out),
         8 => copy_words::<8>(data, positions, out),

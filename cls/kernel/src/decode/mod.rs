@@ -1,4 +1,18 @@
 //! Decodes the selected rows of one top-level field, in the types that the file has.
+//!
+//! Top-level numbers and strings in plain or dictionary pages are built here. All else is left to
+//! arrow-rs, after thinning its pages to the selected rows where that is possible.
+
+mod flat;
+mod hybrid;
+mod numbers;
+mod picks;
+mod strings;
+#[cfg(test)]
+mod tests;
+mod thin;
+mod unzstd;
+mod values;
 
 use std::sync::Arc;
 
@@ -15,13 +29,16 @@ use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData, RowGroupMeta
 use parquet::file::serialized_reader::SerializedPageReader;
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor, TypePtr};
 
+use self::flat::too_few_rows;
+pub use self::hybrid::truncated;
+use self::numbers::{NumberReader, gather_for};
+use self::picks::{Picker, can_pick};
+use self::strings::{StringReader, can_build};
+use self::thin::ThinPages;
+use self::unzstd::ZstdPages;
+use crate::Result;
 use crate::footer::{empty_metadata, parquet_codec, schema_of};
 use crate::paged::ChunkBytes;
-use crate::picks::{Picker, can_pick};
-use crate::strings::{StringReader, can_build};
-use crate::thin::ThinPages;
-use crate::unzstd::ZstdPages;
-use crate::{Error, Result};
 
 /// A leaf to decode: its chunk, and the type that its values will end up as, if they are used.
 pub struct Leaf<'a> {
@@ -30,7 +47,33 @@ pub struct Leaf<'a> {
     pub target: Option<&'a DataType>,
 }
 
+/// A top-level field of the file.
+pub struct StoredField {
+    field: TypePtr,
+    /// Its leaf and the type that arrow-rs gives it, if it is not nested.
+    flat: Option<(ColumnDescPtr, DataType)>,
+}
+
+impl StoredField {
+    pub fn all_of(schema: &SchemaDescriptor) -> Result<Vec<Self>> {
+        let fields = schema.root_schema().get_fields().iter();
+        let mut all: Vec<_> =
+            fields.map(|field| Self { field: field.clone(), flat: None }).collect();
+        let kinds = parquet_to_arrow_schema(schema, None)?.fields;
+        // A group with no leaves has no Arrow field.
+        let matched = if kinds.len() == all.len() { schema.columns() } else { &[] };
+        for (leaf, column) in matched.iter().enumerate() {
+            let root = schema.get_column_root_idx(leaf);
+            if all[root].field.is_primitive() && can_pick(column) {
+                all[root].flat = Some((column.clone(), kinds[root].data_type().clone()));
+            }
+        }
+        Ok(all)
+    }
+}
+
 pub enum Decoder {
+    Numbers(NumberReader),
     Strings(StringReader),
     Any(ParquetRecordBatchReader),
 }
@@ -38,28 +81,35 @@ pub enum Decoder {
 impl Decoder {
     /// With `takes_codes`, strings may come as dictionary arrays.
     pub fn open(
-        field: TypePtr,
+        stored: &StoredField,
         leaves: &[Leaf],
         selection: &BooleanBuffer,
         batch_rows: usize,
         takes_codes: bool,
     ) -> Result<Self> {
-        let is_primitive = field.is_primitive();
-        let schema = schema_of(vec![field])?;
+        if let ([leaf], Some((column, kind))) = (leaves, &stored.flat)
+            && leaf.chunk.plain_or_dictionary
+            && !plain_arrow
+        {
+            let pages = || leaf.pages(column, selection.len());
+            let picker = || pages().map(|pages| Picker::new(pages, column, selection.clone()));
+            if let Some(gather) = gather_for(column.physical_type(), kind) {
+                return Ok(Self::Numbers(NumberReader::new(picker()?, kind.clone(), gather)));
+            }
+            if let Some(target) = leaf.target.filter(|target| can_build(target))
+                && column.physical_type() == Type::BYTE_ARRAY
+            {
+                return Ok(Self::Strings(StringReader::new(
+                    picker()?,
+                    target.clone(),
+                    takes_codes,
+                )));
+            }
+        }
+        let schema = schema_of(vec![stored.field.clone()])?;
         let column_of = |leaf: &Leaf| schema.column(leaf.chunk.leaf as usize);
         let pickable =
             leaves.iter().all(|leaf| leaf.chunk.plain_or_dictionary && can_pick(&column_of(leaf)));
-        if let [leaf @ Leaf { target: Some(target), .. }] = leaves
-            && is_primitive
-            && pickable
-            && can_build(target)
-            && column_of(leaf).physical_type() == Type::BYTE_ARRAY
-        {
-            let column = column_of(leaf);
-            let picker =
-                Picker::new(leaf.pages(&column, selection.len())?, &column, selection.clone());
-            return Ok(Self::Strings(StringReader::new(picker, (*target).clone(), takes_codes)));
-        }
         let mask =
             ProjectionMask::leaves(&schema, leaves.iter().map(|leaf| leaf.chunk.leaf as usize));
         let levels = parquet_to_arrow_field_levels(&schema, mask, Some(&hints(&schema, leaves)?))?;
@@ -79,12 +129,14 @@ impl Decoder {
 
     /// The next values: `batch_rows` of them, or all that are left.
     pub fn read(&mut self, rows: usize) -> Result<ArrayRef> {
-        let array = match self {
-            Self::Strings(reader) => Some(reader.read(rows)?),
-            Self::Any(reader) => reader.next().transpose()?.map(|batch| batch.column(0).clone()),
-        };
-        let complete = array.filter(|array| array.len() == rows);
-        complete.ok_or_else(|| Error::invalid("a column chunk holds fewer rows than its row group"))
+        match self {
+            Self::Numbers(reader) => reader.read(rows),
+            Self::Strings(reader) => reader.read(rows),
+            Self::Any(reader) => {
+                let array = reader.next().transpose()?.map(|batch| batch.column(0).clone());
+                array.filter(|array| array.len() == rows).ok_or_else(too_few_rows)
+            }
+        }
     }
 }
 
