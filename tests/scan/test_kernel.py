@@ -14,6 +14,7 @@ import lakehouse_offload as lo
 from lakehouse_offload.formats.parquet.source import ParquetSource
 from lakehouse_offload.model.predicate import TRUE, Compare, In, IsNull, StartsWith, all_of, any_of
 from lakehouse_offload.scan.run.executor import Scan
+from tests.sides import Osds
 
 ROWS = 20_000
 
@@ -85,6 +86,17 @@ def test_every_layout_gives_the_rows_of_a_filter_in_memory(rows, layout, side, t
             found = Scan(source, source.columns, predicate).to_table()
         found.validate(full=True)
         assert found.equals(rows.filter(expression).cast(found.schema)), predicate
+
+
+def test_a_wide_table_is_asked_for_in_a_small_request(cluster, tmp_path):
+    rows = pa.table({f"column_{n}": np.arange(100) + n for n in range(500)})
+    pq.write_table(rows, tmp_path / "rows.parquet")
+    osds = Osds(cluster)
+    source = osds.place(lo.open_parquet(tmp_path, osds.properties)).source
+    with osds.reading() as profile:
+        found = Scan(source, source.columns, Compare(("column_0",), "<", 3)).to_table()
+    assert found.equals(rows[:3])
+    assert profile.bytes_sent < 50 * rows.num_columns
 
 
 def test_a_page_without_survivors_is_not_decompressed(tmp_path):

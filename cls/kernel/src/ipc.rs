@@ -15,20 +15,21 @@ pub fn read_batch(bytes: &[u8]) -> Result<RecordBatch> {
     Ok(batch.ok_or_else(|| Error::invalid("the request lacks its literals"))??)
 }
 
-/// With this many chunks a request is tens of kilobytes, nearly all of them repetition.
-const MIN_PACKED_CHUNKS: usize = 100;
+/// With this many columns a request is tens of kilobytes, nearly all of them repetition.
+const MIN_PACKED_COLUMNS: usize = 100;
 
 /// The request as it travels: for a wide table, packed inside another.
-pub fn encode_request(mut request: Request) -> Result<Vec<u8>> {
+pub fn encode_request(request: &mut Request) -> Result<Vec<u8>> {
     let plain = request.encode();
-    if request.chunks.len() < MIN_PACKED_CHUNKS || plain.len() > MAX_REQUEST_BYTES {
+    if request.projection.columns.len() < MIN_PACKED_COLUMNS || plain.len() > MAX_REQUEST_BYTES {
         return Ok(plain);
     }
     Ok(Request { packed: Some(zstd::bulk::compress(&plain, 1)?), ..Request::default() }.encode())
 }
 
 pub fn unpack_request(packed: &[u8]) -> Result<Vec<u8>> {
-    Ok(zstd::bulk::decompress(packed, MAX_REQUEST_BYTES)?)
+    let stated = zstd::zstd_safe::get_frame_content_size(packed).ok().flatten().unwrap_or(0);
+    Ok(zstd::bulk::decompress(packed, MAX_REQUEST_BYTES.min(stated as usize))?)
 }
 
 const MAX_PACKED_ROWS: usize = 256;

@@ -98,7 +98,7 @@ impl Shared {
         let conjuncts: Vec<PyRef<Expression>> = residual.getattr("conjuncts")?.extract()?;
         let mut request = Request { conjuncts: unwrapped(&conjuncts), ..unfiltered.clone() };
         Ok(Some(Arc::new(Self {
-            request_bytes: request.encode().len(),
+            request_bytes: guarded(|| offload_kernel::ipc::encode_request(&mut request))?.len(),
             request: Mutex::new(request),
             selectivity: residual.getattr("selectivity")?.extract()?,
             residual: residual.unbind(),

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use offload_kernel::Scan;
+use offload_kernel::{Scan, ipc};
 use offload_protocol::{Chunk, Request};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
@@ -96,9 +96,9 @@ impl RowGroupScan {
             }
             let output_count = request.projection.output_count;
             request.projection.output_count = if only_count { 0 } else { output_count };
-            let encoded = request.encode();
+            let encoded = ipc::encode_request(request);
             request.projection.output_count = output_count;
-            Ok(encoded)
+            encoded
         })?;
         Ok(PyBytes::new(py, &encoded))
     }

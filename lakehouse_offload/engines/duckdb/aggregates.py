@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from lakehouse_offload.engines.duckdb.conditions import read_condition
 from lakehouse_offload.engines.duckdb.database import Node
 from lakehouse_offload.engines.duckdb.expressions import (
     FLOATS,
@@ -22,8 +23,10 @@ from lakehouse_offload.engines.duckdb.expressions import (
 )
 from lakehouse_offload.engines.duckdb.plan import Access
 from lakehouse_offload.engines.duckdb.syntax import PRIVATE_PREFIX, Reference
+from lakehouse_offload.filters.truth import translate
 from lakehouse_offload.model import expression as kernel
 from lakehouse_offload.model.columns import Column
+from lakehouse_offload.model.predicate import passes, paths_of
 from lakehouse_offload.model.values import storage_type
 from lakehouse_offload.scan.reduce.aggregation import Aggregation, Function, Measure
 
@@ -173,6 +176,19 @@ class Grouping:
             return kernel.ColumnRef(storage_type(column.type), expression.path)
         kind = _number_type(expression.type)
         match expression:
+            case Constant(None):
+                return kernel.LiteralValue(kind, None)
+            case Call("CASE_EXPR", (*checks, otherwise)) if _are_of(
+                expression.type, [*checks[1::2], otherwise]
+            ):
+                branches = zip(
+                    map(self._condition, checks[::2]),
+                    map(self._translated, checks[1::2]),
+                    strict=True,
+                )
+                return kernel.case(list(branches), self._translated(otherwise))
+            case Call("OPERATOR_COALESCE", arguments) if _are_of(expression.type, arguments):
+                return kernel.coalesce(*map(self._translated, arguments))
             case Constant(int() | float() as value) if (
                 isinstance(value, float) or abs(value) < 10**38
             ):
@@ -188,6 +204,15 @@ class Grouping:
                     name, self._translated(left), self._translated(right), kind
                 )
         raise _UnpushableError
+
+    def _condition(self, condition: Expression) -> kernel.Expression:
+        """Return what is true in just the rows in which the condition is."""
+        truth = translate(condition, read_condition)
+        if not truth.exact:
+            raise _UnpushableError
+        columns = {path: self._table_columns[path[0]] for path in paths_of(truth.true)}
+        fields = {path: field_at(path, column.type) for path, column in columns.items()}
+        return passes(truth.true, {path: self._translated(one) for path, one in fields.items()})
 
 
 def is_reducible(expression: Expression) -> bool:
@@ -210,6 +235,10 @@ def _is_aligned(call: Call) -> bool:
     if call.name == "*":
         return kind.scale == left.scale + right.scale
     return kind.scale == left.scale == right.scale
+
+
+def _are_of(kind: SqlType, expressions: Sequence[Expression]) -> bool:
+    return all(expression.type == kind for expression in expressions)
 
 
 def _is_exact_cast(call: Call) -> bool:

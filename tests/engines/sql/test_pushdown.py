@@ -29,6 +29,10 @@ PUSHED = {
     """select count(*) from t where "odd ""name""; --" <> 'it''s'""": "Aggregate: count(*)",
     "select id from t where id > 9 limit 0 + 5 offset 2": "Limit: 7",
     "select sum(price * (1 - price)), avg(price), avg(-id) from t": "Aggregate: sum, avg, avg",
+    "select shop, sum(case when item like '%1' then price when id < shop then 2 end) from t "
+        "group by 1": "Aggregate: sum by shop",
+    "select sum(coalesce(shop, id)), count(case when weight > 2 then 1 end) from t":
+        "Aggregate: sum, count",
     "select shop, avg(price), mean(size) from t group by 1": "Aggregate: avg, mean by shop",
     "select sum(price / 4 * 0), sum(weight), sum(size) from t": "Aggregate: sum, sum, sum",
     "select tag, min(item), max(tag), max(t.at) from t group by all":
@@ -64,6 +68,7 @@ HELD_BACK = {
     "select id from t order by item collate nocase, id limit 3": "Top-N",
     "select id from t where id % 2 = 1 order by id limit 3": "Top-N",
     "select count(*), count(distinct shop) from t": "Aggregate",
+    "select sum(case when id % 2 = 0 then 1 end) from t": "Aggregate",
     "select count(*), median(id) from t": "Aggregate",
     "select sum(id * shop), wavg(id, shop) from t": "Aggregate",
     "select count(*) filter (shop = 1) from t": "Aggregate",

@@ -89,7 +89,6 @@ impl Decoder {
     ) -> Result<Self> {
         if let ([leaf], Some((column, kind))) = (leaves, &stored.flat)
             && leaf.chunk.plain_or_dictionary
-            && !plain_arrow
         {
             let pages = || leaf.pages(column, selection.len());
             let picker = || pages().map(|pages| Picker::new(pages, column, selection.clone()));
