@@ -23,7 +23,7 @@ from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, all_of, pa
 from lakehouse_offload.model.statistics import UNKNOWN, Bounds, simplify
 from lakehouse_offload.scan.plan.file_scan import FileScan
 from lakehouse_offload.scan.plan.serialising import decode_file_scans, encode_file_scans
-from lakehouse_offload.scan.run.executor import run_file_scans
+from lakehouse_offload.scan.run.execution import run_file_scans
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.address import StoreAddress
 from lakehouse_offload.storage.files import LocalFile, StoredFile, open_file

@@ -15,7 +15,8 @@ from lakehouse_offload.model.predicate import TRUE, Predicate
 from lakehouse_offload.model.source import Deletes, FileTask, Source, StoredFile
 from lakehouse_offload.scan.plan.planning import LiveFile, live_files
 from lakehouse_offload.scan.profiling import Recorder
-from lakehouse_offload.scan.run.executor import Scan, run_file_scans
+from lakehouse_offload.scan.run.execution import run_file_scans
+from lakehouse_offload.scan.run.executor import Scan
 from lakehouse_offload.settings import Settings
 
 Batches = Iterator[pa.RecordBatch]

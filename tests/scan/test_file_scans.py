@@ -21,7 +21,8 @@ from lakehouse_offload.scan.plan.serialising import decode_file_scans, encode_fi
 from lakehouse_offload.scan.reduce.aggregation import Aggregation, Measure
 from lakehouse_offload.scan.reduce.computation import Computation
 from lakehouse_offload.scan.reduce.top import Top, TopKey
-from lakehouse_offload.scan.run.executor import Scan, run_file_scans
+from lakehouse_offload.scan.run.execution import run_file_scans
+from lakehouse_offload.scan.run.executor import Scan
 from tests.lakes import of_every_type
 
 ID = ColumnRef(pa.int64(), ("id",))

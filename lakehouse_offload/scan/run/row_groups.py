@@ -193,10 +193,12 @@ class RowGroupRunner:
                 extent.shift, trip.next_row, limit, _REPLY_BYTES, choice.way, choice is _COUNTING
             )
             trip.bytes_sent += len(request)
+            sent_at = time.monotonic()
             try:
                 answer = self.osds.scan(extent, request, choice.likely_bytes)
             except NotOffloadableError as failure:
-                pauses = pauses or self.osds.pauses(patience)
+                # A stalled worker has used up the patience before its OSD says that it is busy.
+                pauses = pauses or self.osds.pauses(sent_at + patience - time.monotonic())
                 if isinstance(failure, BusyError) and next(pauses, False):
                     continue
                 trip.refusal = as_value(failure)
