@@ -1,6 +1,7 @@
 """Iceberg writes that meet other writers, and catalogs that refuse or do not answer."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from decimal import Decimal
 
@@ -13,7 +14,7 @@ from pyiceberg.exceptions import CommitFailedException, ValidationException
 from pyiceberg.io.pyarrow import _dataframe_to_data_files
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.typedef import Record
-from pyiceberg.types import LongType, StringType
+from pyiceberg.types import DecimalType, DoubleType, LongType, StringType
 
 import lakehouse_offload as lo
 from lakehouse_offload.errors import ConflictError, UnknownOutcomeError
@@ -365,3 +366,48 @@ def test_rows_that_equality_deletes_took_stay_gone(lake, deleted):
     assert (result.rows_updated, result.rows_inserted) == (0, 1)
     lake.offloaded().delete("id = 29999")
     assert ids(lake) == [1, *range(deleted, 29_999)]
+
+
+@pytest.mark.parametrize("is_match", [False, True])
+@pytest.mark.parametrize(
+    ("narrow", "wide", "values"),
+    [
+        (pa.int32(), LongType(), [0, 1, 2**40]),
+        (pa.float32(), DoubleType(), [0.0, 1.0, 1 + 1e-12]),
+        (pa.decimal128(3, 0), DecimalType(20, 0), [Decimal(0), Decimal(1), Decimal(10**19)]),
+    ],
+)
+def test_rows_of_a_column_that_was_widened_meanwhile(lake, narrow, wide, values, is_match):
+    ours = pa.table({"id": [1, 2], "x": pa.array([values[1]] * 2, narrow)})
+    lake.create(ours[:0])
+    behind = lake.offloaded()
+    with lake.open().update_schema() as change:
+        change.update_column("x", wide)
+    theirs = [values[0], values[1] if is_match else values[0], values[2]]
+    lake.append(pa.table({"id": [1, 1, 1], "x": theirs}))
+    with pytest.raises(ConflictError) if is_match else nullcontext():
+        behind.upsert(ours, ["id", "x"])
+    assert ids(lake) == [1, 1, 1] + [1, 2] * (not is_match)
+
+
+@pytest.mark.parametrize("at_the_catalog", [False, True])
+def test_a_new_column_never_takes_the_id_of_a_dropped_one(
+    lake, monkeypatch, at_the_catalog
+):
+    lake.create(pa.table({"id": [1]}))
+
+    def theirs():
+        lake.open().update_schema().add_column("theirs", StringType()).commit()
+        lake.open().update_schema().delete_column("theirs").commit()
+
+    transaction = lake.offloaded().transaction()
+    transaction.update_schema().add_column("ours", StringType()).commit()
+    transaction.append(pa.table({"id": [2], "ours": ["a"]}))
+    if at_the_catalog:
+        before_commits(monkeypatch, theirs)
+    else:
+        theirs()
+    with pytest.raises(ConflictError, match="schema"):
+        transaction.commit_transaction()
+    assert lake.offloaded_rows().to_pylist() == [{"id": 1}]
+    assert unlisted_files(lake) == set()

@@ -144,9 +144,15 @@ class Commit:
         base = self._attempt.base
         return latest is not base and latest.model_dump_json() != base.model_dump_json()
 
-    def _rebuilt(self, latest: TableMetadata) -> _Attempt:
+    def _has(self, kind: type) -> bool:
         updates = (u for step in self._steps if isinstance(step, Updates) for u in step.updates)
-        if any(isinstance(one, update.AddSnapshotUpdate) for one in updates):
+        return any(isinstance(one, kind) for one in updates)
+
+    def _rebuilt(self, latest: TableMetadata) -> _Attempt:
+        # Even a change that was undone has used up the ids of the new schema and its columns.
+        if self._has(update.AddSchemaUpdate) and latest.schemas != self._table.metadata.schemas:
+            raise _lost_race(f"another writer changed the schema of {self._name} first")
+        if self._has(update.AddSnapshotUpdate):
             # Someone else built that snapshot, on a parent that must not change under it.
             for requirement in self._attempt.requirements:
                 if _holds(requirement, self._attempt.base) and not _holds(requirement, latest):
@@ -209,7 +215,11 @@ class Commit:
             return (update.AssertCreate(),)
         base = self._attempt.base
         distinct = {one.model_dump_json(): one for one in self._attempt.requirements}
-        held = (one for one in distinct.values() if _holds(one, base))
+        held = [one for one in distinct.values() if _holds(one, base)]
+        if self._has(update.AddSchemaUpdate):
+            held.append(
+                update.AssertLastAssignedFieldId(last_assigned_field_id=base.last_column_id)
+            )  # type: ignore[call-arg]
         return update.AssertTableUUID(uuid=base.table_uuid), *held
 
     def _sent(self, head: Table) -> Table | None:

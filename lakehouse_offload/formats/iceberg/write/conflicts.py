@@ -5,22 +5,26 @@ snapshots added; here the two states of the table are compared, and the files th
 scanned. So rows conflict only if they really match, and expired history does not matter.
 """
 
+from collections import ChainMap
 from collections.abc import Sequence, Set
 
 from pyiceberg.exceptions import ValidationException
 from pyiceberg.manifest import ManifestContent, ManifestEntry, ManifestFile
-from pyiceberg.schema import index_by_id
+from pyiceberg.schema import Schema, index_by_id
 from pyiceberg.table import Table, TableProperties, snapshots
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.refs import SnapshotRefType
+from pyiceberg.types import NestedField, StructType
 
 from lakehouse_offload.errors import ConflictError, OffloadError, error_like
 from lakehouse_offload.formats.iceberg.read.delete_index import is_equality
 from lakehouse_offload.formats.iceberg.read.manifests import manifests_of
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource
 from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot, entries_of
+from lakehouse_offload.formats.iceberg.write.specs import schemas_by_age
 from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate
 from lakehouse_offload.scan.run.executor import Scan
+from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.change import Operation, StaleFilesError
 
 _OUR_PROPERTIES = "lakehouse-offload."
@@ -53,8 +57,9 @@ def validate(pending: PendingSnapshot, table: Table) -> None:
     differing = set(old) ^ set(new)
     if any(manifest.content == ManifestContent.DELETES for manifest in differing):
         differing = {*old, *new}
-    before = _Part(base.table, base, old, differing)
-    after = _Part(table, base, new, differing)
+    schema = base.schema if now.schemas == base.metadata.schemas else _widened(base.schema, now)
+    before = _Part(base.table, base.settings, base.schema, old, differing)
+    after = _Part(table, base.settings, schema, new, differing)
     gone = before.files.keys() - after.files.keys()
     fresh = after.files.keys() - before.files.keys()
     kept = before.files.keys() & after.files.keys()
@@ -131,6 +136,21 @@ def _newly_required(before: TableMetadata, now: TableMetadata) -> str | None:
     return None
 
 
+def _widened(schema: Schema, now: TableMetadata) -> Schema:
+    """Return the schema with its columns' latest types, without which newer files may not fit."""
+    latest = ChainMap(*map(index_by_id, schemas_by_age(now)))
+
+    def widened(field: NestedField) -> NestedField:
+        kind = field.field_type
+        if isinstance(kind, StructType):
+            kind = StructType(*map(widened, kind.fields))
+        elif kind.is_primitive:
+            kind = latest.get(field.field_id, field).field_type
+        return field.model_copy(update={"field_type": kind})
+
+    return Schema(*map(widened, schema.fields), schema_id=schema.schema_id)
+
+
 def _commits_since(
     start: snapshots.Snapshot | None, head: snapshots.Snapshot | None, metadata: TableMetadata
 ) -> list[snapshots.Snapshot] | None:
@@ -165,16 +185,17 @@ def _has_same_rows(path: str, before: "_Part", after: "_Part", operation: Operat
 
 
 class _Part(IcebergSource):
-    """The data files in some of a snapshot's manifests, in the schema that `like` reads."""
+    """The data files in some of a snapshot's manifests."""
 
     def __init__(
         self,
         table: Table,
-        like: IcebergSource,
+        settings: Settings,
+        schema: Schema,
         manifests: Sequence[ManifestFile],
         chosen: Set[ManifestFile],
     ) -> None:
-        super().__init__(table, like.settings, schema=like.schema)
+        super().__init__(table, settings, schema=schema)
         self._manifests = [
             manifest
             for manifest in manifests
