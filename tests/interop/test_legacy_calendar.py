@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import lakehouse_offload as lo
-from lakehouse_offload.scan.plan.conversions import _legacy_zones
+from lakehouse_offload.scan.plan.conversions import legacy_zones
 from tests.sides import assert_same_rows
 
 pytestmark = [pytest.mark.interop, pytest.mark.timeout(900)]
@@ -84,7 +84,7 @@ def test_spark_reads_the_same_after_a_restripe(spark, configure, cephfs_dir, cep
 
 def test_every_zone_is_rebased_as_in_spark(spark, tmp_path):
     rebaser = spark._jvm.org.apache.spark.sql.catalyst.util.RebaseDateTime
-    for zone, numbers in {**_legacy_zones(), "GMT-3:30": "-12600 0", "UTC+8": "0 0"}.items():
+    for zone, numbers in {**legacy_zones(), "GMT-3:30": "-12600 0", "UTC+8": "0 0"}.items():
         offset, _, *pairs = map(int, numbers.split())
         edges = [-30604608000 - offset, -12219292800 - offset, -2208988800, *pairs[::2]]
         stored = [edge * 10**6 + step for edge in edges for step in (-1, 0)]
