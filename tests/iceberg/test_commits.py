@@ -391,9 +391,7 @@ def test_rows_of_a_column_that_was_widened_meanwhile(lake, narrow, wide, values,
 
 
 @pytest.mark.parametrize("at_the_catalog", [False, True])
-def test_a_new_column_never_takes_the_id_of_a_dropped_one(
-    lake, monkeypatch, at_the_catalog
-):
+def test_a_new_column_never_takes_the_id_of_a_dropped_one(lake, monkeypatch, at_the_catalog):
     lake.create(pa.table({"id": [1]}))
 
     def theirs():
