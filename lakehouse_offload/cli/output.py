@@ -3,15 +3,19 @@
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 import click
 from rich import box, progress
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 # Output that is piped has no width to fit into.
 _UNBOUNDED_WIDTH = 100_000
+_FOLDED_WIDTH = 32
+_COLUMN_GAP = 3
 _BIDI_CONTROLS = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
@@ -52,6 +56,17 @@ def print_table(
     if not console.is_terminal:
         console.width = _UNBOUNDED_WIDTH
     console.print(table)
+
+
+def fitting_columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> int:
+    """Return how many of a table's first columns a terminal can show, with long values folded."""
+    console = Console()
+    widths = (
+        min(max(cell_len(printable(cell)) for cell in cells), _FOLDED_WIDTH) + _COLUMN_GAP
+        for cells in zip(header, *rows, strict=True)
+    )
+    fitting = sum(end - _COLUMN_GAP <= console.width for end in accumulate(widths))
+    return max(fitting, 1) if console.is_terminal else len(header)
 
 
 def format_bytes(count: float) -> str:

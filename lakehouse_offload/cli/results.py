@@ -1,19 +1,28 @@
 """Prints rows: as a table for people, or as CSV or JSON lines for programs."""
 
-import csv
 import json
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from decimal import Decimal
+from itertools import chain, count
 from typing import Any
 
 import click
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from lakehouse_offload.cli.output import counted, print_line, print_table, printable
+from lakehouse_offload.cli.output import (
+    counted,
+    fitting_columns,
+    print_line,
+    print_table,
+    printable,
+)
 from lakehouse_offload.model.columns import child_fields, nested_type
 
 _TABLE_ROWS = 100
+_SLICE_ROWS = 8192
 
 format_option = click.option(
     "-f",
@@ -30,18 +39,50 @@ def print_rows(schema: pa.Schema, batches: Iterable[pa.RecordBatch], style: str 
     if style == "table":
         _print_table(schema, batches)
     elif style == "json":
-        for row in _rows(batches):
-            line = _json(dict(zip(schema.names, row, strict=True)), ascii_only=on_terminal)
-            sys.stdout.write(line + "\n")
+        sys.stdout.writelines(json_lines(schema, batches, ascii_only=on_terminal))
     else:
-        shown = printable if on_terminal else str
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(map(shown, schema.names))
-        writer.writerows(
-            ["" if value is None else shown(_text(value)) for value in row]
-            for row in _rows(batches)
-        )
+        sys.stdout.writelines(csv_lines(schema, batches, printable if on_terminal else None))
     sys.stdout.flush()
+
+
+def json_lines(
+    schema: pa.Schema, batches: Iterable[pa.RecordBatch], ascii_only: bool = False
+) -> Iterator[str]:
+    names = distinct_names(schema.names)
+    for row in python_rows(batches):
+        yield _json(dict(zip(names, row, strict=True)), ascii_only) + "\n"
+
+
+def csv_lines(
+    schema: pa.Schema, batches: Iterable[pa.RecordBatch], shown: Callable[[str], str] | None = None
+) -> Iterator[str]:
+    """Null is an empty field, and an empty string is `""`, as in PostgreSQL and DuckDB."""
+    header = pa.record_batch([[name] for name in schema.names], names=schema.names)
+    for batch in _slices(chain([header], batches)) if schema.names else ():
+        fields = (_csv_fields(array, shown) for array in batch.columns)
+        lines = pc.binary_join_element_wise(*fields, ",", null_handling="replace")
+        yield "\n".join(lines.to_pylist()) + "\n"
+
+
+def _csv_fields(array: pa.Array, shown: Callable[[str], str] | None) -> pa.Array:
+    kind = array.type
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_date(kind):
+        return array.cast(pa.string())
+    if shown or kind != pa.string():
+        texts = (None if value is None else value_text(value) for value in _python_values(array))
+        array = pa.array([text and shown(text) if shown else text for text in texts], pa.string())
+    quoted = pc.binary_join_element_wise('"', pc.replace_substring(array, '"', '""'), '"', "")
+    return pc.if_else(pc.match_substring_regex(array, '^$|[",\r\n]'), quoted, array)
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Number each name that a query gives twice, since JSON and Parquet would lose a column."""
+    found: list[str] = []
+    for name in names:
+        numbered = (f"{name}_{number}" for number in count(1))
+        free = (one for one in numbered if one not in found and one not in names)
+        found.append(next(free) if name in found else name)
+    return found
 
 
 def _print_table(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
@@ -53,14 +94,23 @@ def _print_table(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
             break
     numeric = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
     right = [at for at, field in enumerate(schema) if any(test(field.type) for test in numeric)]
-    cells = (["null" if value is None else _text(value) for value in row] for row in _rows(first))
-    print_table(schema.names, cells, right)
+    cells = [["null" if v is None else value_text(v) for v in row] for row in python_rows(first)]
+    kept = fitting_columns(schema.names, cells)
+    print_table(schema.names[:kept], (row[:kept] for row in cells), right)
     more = f"The first {_TABLE_ROWS} rows; --format csv gives all."
     print_line(more if total > _TABLE_ROWS else counted(total, "row"))
+    if left_out := schema.names[kept:]:
+        print_line(f"{counted(len(left_out), 'column')} did not fit: {', '.join(left_out)}")
 
 
-def _rows(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[Any, ...]]:
+def _slices(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
+        yield from (batch.slice(at, _SLICE_ROWS) for at in range(0, len(batch), _SLICE_ROWS))
+
+
+def python_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[Any, ...]]:
+    """Dates and times come as text."""
+    for batch in _slices(batches):
         yield from zip(*map(_python_values, batch.columns), strict=True)
 
 
@@ -78,14 +128,16 @@ def _with_times_as_text(kind: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_temporal(kind) and not pa.types.is_interval(kind) else kind
 
 
-def _text(value: Any) -> str:
+def value_text(value: Any) -> str:
     if isinstance(value, bool | dict | list):
         return _json(value, ascii_only=False)
+    if isinstance(value, Decimal):
+        return f"{value:f}"
     return value.hex() if isinstance(value, bytes) else str(value)
 
 
 def _json(value: Any, ascii_only: bool) -> str:
-    return json.dumps(_finite(value), default=_text, ensure_ascii=ascii_only)
+    return json.dumps(_finite(value), default=value_text, ensure_ascii=ascii_only)
 
 
 def _finite(value: Any) -> Any:

@@ -2,20 +2,20 @@
 
 import sys
 from contextlib import nullcontext, suppress
-from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import click
 import pyarrow as pa
+from pyiceberg.catalog import Catalog
 
+from lakehouse_offload.cli.exports import output_option, write_rows
 from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import print_line
 from lakehouse_offload.cli.results import format_option, print_rows
-from lakehouse_offload.cli.tables import is_location, open_table
+from lakehouse_offload.cli.tables import is_location, open_catalog, open_table
 from lakehouse_offload.engines.duckdb import entry
 from lakehouse_offload.errors import InvalidInputError
-from lakehouse_offload.extras import require
 
 _LEFT_TO_DUCKDB = {".csv", ".tsv", ".json", ".jsonl", ".ndjson"}
 _DUCKDB_SCHEMAS = {"information_schema", "pg_catalog", "main", "memory", "system", "temp"}
@@ -39,6 +39,7 @@ _DUCKDB_SCHEMAS = {"information_schema", "pg_catalog", "main", "memory", "system
 @click.option("--explain", is_flag=True, help="Show what is pushed to storage, and read no rows.")
 @click.option("--analyze", is_flag=True, help="Run the query, and show what really happened.")
 @format_option
+@output_option
 @connection_options
 def sql(
     query: str | None,
@@ -47,6 +48,7 @@ def sql(
     explain: bool,
     analyze: bool,
     style: str | None,
+    output: Path | None,
 ) -> None:
     """Run QUERY, in DuckDB's dialect; `-` reads it from standard input.
 
@@ -57,34 +59,34 @@ def sql(
     if file or query == "-":
         query = _decoded(file.read_bytes() if file else sys.stdin.buffer.read())
     asked, text = entry.split_explain(query or "")
-    analyze, explain = analyze or asked == "analyze", explain or asked == "plan"
-    tables = _open_tables(text, aliases)
-    prefix = "EXPLAIN ANALYZE " if analyze else "EXPLAIN " if explain else ""
-    rows = entry.run(prefix + text, tables)
-    if not prefix:
-        rows = _printable(rows, style)
-        print_rows(rows.schema, rows.to_batches(), style)
+    asked = "analyze" if analyze else asked or ("plan" if explain else None)
+    if output and (style or asked):
+        raise click.UsageError("--output goes with neither --format nor an explanation")
+    tables, catalog = _open_tables(text, aliases)
+    if not asked:
+        with entry.run(text, tables, catalog=catalog, streams=True) as reader:
+            schema = _without_intervals(pa.Table.from_batches([], reader.schema)).schema
+            parts = (_without_intervals(pa.Table.from_batches([batch])) for batch in reader)
+            batches = (batch for part in parts for batch in part.to_batches())
+            if output:
+                write_rows(schema, batches, output)
+            else:
+                print_rows(schema, batches, style)
         return
+    rows = entry.run(text, tables, catalog=catalog, explain=asked)
     for title, lines in zip(*rows.to_pydict().values(), strict=True):
         print_line(title)
         for line in lines.strip("\n").split("\n"):
             print_line(f"  {line}")
 
 
-def _printable(rows: pa.Table, style: str | None) -> pa.Table:
-    """Handle what only a query gives: intervals, and a name twice, which JSON would drop."""
+def _without_intervals(rows: pa.Table) -> pa.Table:
+    """Have DuckDB write intervals as text, since no output format has them."""
     for at, field in enumerate(rows.schema):
         if "month_day_nano_interval" in str(field.type):
             texts = entry.run("SELECT #1::VARCHAR FROM t", {"t": rows.select([at])})
             rows = rows.set_column(at, field.name, texts[0])
-    if style != "json":
-        return rows
-    names: list[str] = []
-    for name in rows.column_names:
-        numbered = (f"{name}_{number}" for number in count(1))
-        free = (one for one in numbered if one not in names + rows.column_names)
-        names.append(next(free) if name in names else name)
-    return rows.rename_columns(names)
+    return rows
 
 
 def _decoded(data: bytes) -> str:
@@ -95,10 +97,9 @@ def _decoded(data: bytes) -> str:
         raise InvalidInputError(f"the query is not UTF-8 ({error}); save it as UTF-8") from error
 
 
-def _open_tables(query: str, aliases: tuple[str, ...]) -> dict[str, Any]:
-    """Return the table for each name in the query that stands for a TABLE."""
-    require("duckdb", "duckdb")
-    from lakehouse_offload.engines.duckdb.names import table_names
+def _open_tables(query: str, aliases: tuple[str, ...]) -> tuple[dict[str, Any], Catalog | None]:
+    """Return the table for each name that stands for a TABLE, and a catalog for the others."""
+    from lakehouse_offload.engines.duckdb.names import is_listing, table_names
 
     tables = {}
     for alias in aliases:
@@ -111,7 +112,11 @@ def _open_tables(query: str, aliases: tuple[str, ...]) -> dict[str, Any]:
         if name.lower() not in map(str.lower, tables) and _is_ours(name):
             with nullcontext() if name in certain else suppress(InvalidInputError):
                 tables[name] = open_table(name)
-    return tables
+    given = {name.lower() for name in tables}
+    if is_listing(query) or any(n.isidentifier() and n.lower() not in given for n in certain):
+        with suppress(InvalidInputError):  # None is configured.
+            return tables, open_catalog()
+    return tables, None
 
 
 def _is_ours(name: str) -> bool:
