@@ -9,7 +9,7 @@ use crate::columns::Stream;
 
 /// Work of unknown cost starts with this many rows. Batches grow by this factor while they take
 /// less than `QUICK`, and shrink by it while they take more than `SLOW`.
-const FIRST_PACED_ROWS: usize = 4;
+const FIRST_PACED_ROWS: usize = 1;
 const PACE_FACTOR: usize = 8;
 const QUICK: Duration = Duration::from_millis(2);
 const SLOW: Duration = Duration::from_millis(32);

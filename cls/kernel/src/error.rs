@@ -11,6 +11,8 @@ pub enum Error {
     ShortInput,
     /// The call is past a limit of the storage side; the client has none.
     TooLarge(&'static str),
+    /// One batch ran far past the deadline, because it was slow or the process was starved.
+    OutOfTime,
     /// Arithmetic or a sum has left the range of its type.
     Overflow,
     /// The input could not be read, and this is its own account of why.
@@ -41,6 +43,7 @@ impl fmt::Display for Error {
             Self::ChecksumMismatch => f.write_str("a column chunk does not match its checksum"),
             Self::ShortInput => f.write_str("the data ends inside a column chunk"),
             Self::TooLarge(what) => write!(f, "{what} is too large for one call"),
+            Self::OutOfTime => f.write_str("the work on an expression is too large for one call"),
             Self::Overflow => f.write_str("a result does not fit its type"),
             Self::Input(cause) => cause.fmt(f),
             Self::Invalid(message) => f.write_str(message),

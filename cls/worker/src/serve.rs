@@ -20,7 +20,11 @@ pub fn answer(request: &[u8], input: &mut dyn Input) -> (Reply, Vec<u8>) {
         let status = match error {
             Error::ChecksumMismatch => Status::ChecksumMismatch,
             Error::ShortInput => Status::ShortObject,
-            Error::TooLarge(_) => Status::TooLarge,
+            // With more processor time the same call may well succeed.
+            Error::OutOfTime if cpu_micros() - cpu_before < TIME_SLICE.as_micros() as u64 => {
+                Status::Busy
+            }
+            Error::TooLarge(_) | Error::OutOfTime => Status::TooLarge,
             Error::Overflow => Status::Overflow,
             Error::Input(_) | Error::Invalid(_) => Status::Failed,
         };

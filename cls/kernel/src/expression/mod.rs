@@ -42,7 +42,7 @@ use crate::{Error, Result};
 /// Up to this many tests of numbers and strings are quick on any batch.
 const MAX_QUICK_NODES: usize = 64;
 /// A batch that takes longer than this is given up once its deadline has passed.
-const MAX_BATCH_TIME: Duration = Duration::from_millis(200);
+const MAX_BATCH_TIME: Duration = Duration::from_millis(350);
 
 /// All that a request may name among its `needs`.
 pub fn features() -> impl Iterator<Item = &'static str> {
@@ -171,7 +171,7 @@ impl Program {
         let give_up_at = self.deadline.map(|end| end.max(Instant::now() + MAX_BATCH_TIME));
         for (index, node) in self.nodes.iter().enumerate() {
             if give_up_at.is_some_and(|end| Instant::now() > end) {
-                return Err(Error::TooLarge("the work on an expression"));
+                return Err(Error::OutOfTime);
             }
             values.push(match &node.operation {
                 Operation::Column(column) => Some(column_at(*column).into()),
