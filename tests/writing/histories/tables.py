@@ -18,6 +18,7 @@ from pyiceberg import types as t
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.io.pyarrow import pyarrow_to_schema
 from pyiceberg.manifest import DataFileContent
+from pyiceberg.schema import Schema
 from pyiceberg.table import update
 from pyiceberg.table.snapshots import Snapshot
 
@@ -57,12 +58,19 @@ def sql(where, quote='"', literal=lambda value, _: sql_literal(value)):
     return (" and " if where.join is all else " or ").join(map(text, where.tests)) or None
 
 
-class _SizedBuilder(TableBuilder):
-    """Records the true sizes of files, without which Spark cannot read them."""
+class _BuilderForSpark(TableBuilder):
+    """Spark needs true file sizes, and `equality_ids` as ints, where pyiceberg has longs."""
 
     def _write(self, *arguments):
         details = super()._write(*arguments)
         return details | {"file_size_in_bytes": Path(details["file_path"]).stat().st_size}
+
+    def _avro(self, location, schemas, *rest):
+        def mended(schema):
+            text, element = schema.model_dump_json(), '"element-id":136,"element":'
+            return Schema.model_validate_json(text.replace(f'{element}"long"', f'{element}"int"'))
+
+        return super()._avro(location, {v: mended(one) for v, one in schemas.items()}, *rest)
 
 
 class IcebergTable(IcebergLake):
@@ -139,7 +147,7 @@ class IcebergTable(IcebergLake):
         """Commit an equality delete for all partitions, as Flink does."""
         table = self.open()
         parent, number = table.current_snapshot(), table.metadata.next_sequence_number()
-        builder = _SizedBuilder(self.location, table.schema())
+        builder = _BuilderForSpark(self.location, table.schema())
         builder.snapshots = [None] * (number - 1)
         builder.manifests = [(None, manifest) for manifest in parent.manifests(table.io)]
         builder.delete_keys(["id"], [{"id": key} for key in ids])
