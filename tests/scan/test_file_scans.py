@@ -16,6 +16,7 @@ from lakehouse_offload.model.columns import columns_by_name
 from lakehouse_offload.model.expression import ColumnRef, LiteralValue, arithmetic
 from lakehouse_offload.model.predicate import Compare, Holds, In, KeyIn, StartsWith, all_of, passes
 from lakehouse_offload.model.source import Deletes
+from lakehouse_offload.scan.plan import serialising
 from lakehouse_offload.scan.plan.file_scan import FileScan
 from lakehouse_offload.scan.plan.serialising import decode_file_scans, encode_file_scans
 from lakehouse_offload.scan.reduce.aggregation import Aggregation, Measure
@@ -134,6 +135,27 @@ def test_a_wrong_field_is_refused(source, fields):
     assert decode_file_scans(edited(message))
     with pytest.raises(lo.InvalidInputError):
         decode_file_scans(edited(message, **fields))
+
+
+def test_a_map_with_a_null_key_is_refused(monkeypatch):
+    value = pa.scalar([(1, 2)], pa.map_(pa.int8(), pa.int8()))
+    message = encode_file_scans([FileScan("f", (), constants={("m",): value})])
+    assert decode_file_scans(message)[0].constants["m",] == value
+    parts = serialising._array_parts
+
+    def with_nulls(array):
+        return parts(pa.nulls(1, pa.int8()) if array.type == pa.int8() else array)
+
+    monkeypatch.setattr(serialising, "_array_parts", with_nulls)
+    with pytest.raises(lo.InvalidInputError, match="keys may be null"):
+        decode_file_scans(encode_file_scans([FileScan("f", (), constants={("m",): value})]))
+
+
+def test_an_array_that_lacks_its_buffers_is_refused(monkeypatch):
+    monkeypatch.setattr(serialising, "_array_parts", lambda one: [one.type, 1, [None] * 3, []])
+    scan = FileScan("f", (), constants={("s",): pa.scalar("text", pa.string_view())})
+    with pytest.raises(lo.InvalidInputError):
+        decode_file_scans(encode_file_scans([scan]))
 
 
 def test_another_version_and_endless_nesting_are_refused():

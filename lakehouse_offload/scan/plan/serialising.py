@@ -197,7 +197,15 @@ class _Decoder:
             kind.field(n).type for n in range(kind.num_fields)
         ]:
             raise ValueError("an array's children are not of its type")
-        held = [None if one is None else pa.py_buffer(one) for one in buffers]
+        if kind.num_fields and not child_fields(kind):
+            raise ValueError(f"no column has the type {kind}")
+        # Arrow aborts the process on such a map, before it can be validated.
+        if isinstance(kind, pa.MapType):
+            (entries,) = children
+            if entries.buffers()[0] is not None or entries.field(0).buffers()[0] is not None:
+                raise ValueError("a map's keys may be null")
+        # Validation checks a buffer's size, but may follow one that is absent. Only nulls can be.
+        held = [pa.py_buffer(one or b"") if one or at else None for at, one in enumerate(buffers)]
         array = pa.Array.from_buffers(kind, length, held, children=list(children) or None)
         array.validate(full=True)
         return array
