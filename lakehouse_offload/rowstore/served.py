@@ -103,7 +103,7 @@ class _Relay:
         waits = pauses(self._settings.timeout_seconds, threading.Event())
         while True:
             failures = []
-            for address in sorted(addresses, key=servers.has_failed):
+            for address in addresses:
                 try:
                     with closing(servers.call(address, ticket, self._settings)) as replies:
                         reply, answer, _ = next(replies)

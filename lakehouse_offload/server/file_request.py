@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future, wait
 from typing import Any
 
-from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.errors import NotOffloadableError, OutOfRangeError
 from lakehouse_offload.scan.run.server_protocol import HEARTBEAT_SECONDS, Fields
 from lakehouse_offload.scan.run.servers import UnavailableError
 from lakehouse_offload.server.metrics import ROW_GROUPS
@@ -128,8 +128,10 @@ class FileRequest:
         if supply.failure:
             raise supply.failure
         if "error" in fields and not may_fail:
-            _log.warning("cannot scan %a: %.300a", supply.file.location, fields["error"])
-            if fields["is_unsupported"]:
+            if job["job"] == "scan" and fields["error"] in ("OutOfRangeError", "RangeError"):
+                raise OutOfRangeError(f"{fields['detail']!s:.300}")
+            _log.warning("cannot scan %a: %.300a", supply.file.location, fields["detail"])
+            if fields["error"] == "UnsupportedError":
                 raise UnavailableError("a server does not support the scan", "see the server's log")
             raise NotOffloadableError("a server could not scan the file", "see the server's log")
         return fields, body

@@ -17,6 +17,7 @@ from lakehouse_offload.errors import InvalidInputError, NotOffloadableError
 from lakehouse_offload.model.source import StoredFile
 from lakehouse_offload.scan.run.servers import UnavailableError
 from lakehouse_offload.server.metrics import GATEWAY_BYTES
+from lakehouse_offload.storage.signing import host_of
 
 # The request that tries a signature also brings the footer of a small file.
 _TAIL_BYTES = 16 << 10
@@ -143,9 +144,9 @@ def _checked(url: str, given: Mapping[str, str]) -> tuple[str, dict[str, str], s
     elif "X-Amz-Algorithm" in parameters:
         caller = parameters.get("X-Amz-Credential", "").partition("/")[0]
     # The signature covers the name by which the caller knows the gateway. It is only passed on.
-    host = parts.netloc.removesuffix({"http": ":80", "https": ":443"}[parts.scheme])
+    headers["host"] = host_of(url)
     target = f"{parts.path}?{parts.query}" if parts.query else parts.path
-    return target, {**headers, "host": host}, f"s3://{bucket}/{key}", caller
+    return target, headers, f"s3://{bucket}/{key}", caller
 
 
 def _body(response: Any, length: int) -> Iterator[bytes]:

@@ -15,7 +15,7 @@ from lakehouse_offload._native import RowGroupScan
 from lakehouse_offload.ceph.connection import Connection
 from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.ceph.scan_call import call_scan
-from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.errors import NotOffloadableError, UnsupportedError
 from lakehouse_offload.model.columns import columns_by_name
 from lakehouse_offload.model.expression import ColumnRef
 from lakehouse_offload.scan.plan.file_scan import FileScan
@@ -120,6 +120,8 @@ class Jobs:
     def merge(self, body: bytes) -> tuple[Fields, bytes]:
         reduction, reply = self._scan.reduction, _Reply()
         if isinstance(reduction, Aggregation):
+            if any(pa.types.is_nested(key.type) for key in reduction.keys):
+                raise UnsupportedError("the kernel cannot group by a nested type")
             reduction = _of_partials(reduction)
         assert reduction
         merged = reduction.kernel.reduce(pa.concat_batches(list(unpack(body))))
@@ -141,8 +143,10 @@ class Jobs:
         if not is_over(lambda group: group.likely_matches):
             return False
         filtered = [group for group in groups if group.residual.conjuncts]
-        if not (filtered and may_count) or isinstance(self._scan.reduction, Aggregation | Top):
-            return not self._scan.reduction or not filtered
+        if filtered and isinstance(self._scan.reduction, Aggregation | Top):
+            return False
+        if not (filtered and may_count):
+            return True
         # Statistics overestimate the matches where values are skewed, so a sample is counted.
         sample = filtered[len(filtered) // 2]
         counting = self._opened(replace(self._scan, output=(), reduction=None, limit=None))

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import flight
 
-from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.errors import NotOffloadableError, OutOfRangeError
 from lakehouse_offload.scan.run.server_protocol import (
     HEALTH_ACTION,
     VERSION,
@@ -113,6 +113,8 @@ class ScanServer(flight.FlightServerBase):  # type: ignore[misc]
         except NotOffloadableError as error:
             status = "unavailable" if isinstance(error, UnavailableError) else "refused"
             fields = {"status": status, "reason": error.reason, "remedy": error.remedy}
+        except OutOfRangeError as error:
+            fields = {"status": (status := "overflow"), "reason": str(error)}
         except Exception as error:
             # Its text could quote the request.
             _log.warning("a request failed with %s", type(error).__name__)

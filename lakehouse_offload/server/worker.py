@@ -15,7 +15,6 @@ import pyarrow.parquet  # noqa: F401
 from cachetools import LRUCache
 
 from lakehouse_offload import _native
-from lakehouse_offload.errors import OffloadError, UnsupportedError
 from lakehouse_offload.scan.plan.conversions import legacy_zones
 from lakehouse_offload.scan.run.server_protocol import Fields
 from lakehouse_offload.server.channel import Channel
@@ -38,10 +37,10 @@ def main(memory_mb: int) -> None:
         started = time.process_time()
         try:
             fields, body = _run(job, body, channel, requests)
-        except (OffloadError, _native.NativeError, ValueError) as error:
-            # Any other error may have left a message half read, and ends the process.
-            is_version = isinstance(error, UnsupportedError) and job["job"] == "plan"
-            fields, body = {"error": f"{error!s:.300}", "is_unsupported": is_version}, b""
+        except (OSError, EOFError, MemoryError):
+            raise  # A message may have been left half read.
+        except Exception as error:
+            fields, body = {"error": type(error).__name__, "detail": f"{error!s:.300}"}, b""
         channel.send(fields | {"cpu_seconds": time.process_time() - started}, body)
 
 

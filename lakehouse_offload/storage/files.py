@@ -100,7 +100,7 @@ def open_file(location: str, filesystem: fs.FileSystem, path: str) -> StoredFile
     with _reading(location):
         stream = filesystem.open_input_file(path)
         if etag := stream.metadata().get("ETag"):
-            signer = partial(sign_like, filesystem) if filesystem.type_name == "s3" else None
+            signer = partial(sign_like, filesystem, path) if filesystem.type_name == "s3" else None
             return StreamFile(location, stream, etag.decode(), signer)
         modified = filesystem.get_file_info(path).mtime_ns
         return StreamFile(location, stream, None if modified is None else str(modified))

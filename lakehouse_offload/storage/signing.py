@@ -1,10 +1,13 @@
 """Signed GETs, with which a scan server reads one object by the caller's own right."""
 
+import hashlib
+import hmac
 import os
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode, urlsplit
 
 from cachetools.func import ttl_cache
 from pyarrow import fs
@@ -16,7 +19,6 @@ from lakehouse_offload.storage.s3_access import S3Access, is_s3, split_s3
 # As long as S3 accepts any signed request, which allows for clocks that differ.
 _LIFE_SECONDS = 900
 _CREDENTIALS_SECONDS = 60
-_NO_ENDPOINT = "no S3 endpoint is set", "set s3.endpoint to the gateway"
 
 
 @dataclass(frozen=True)
@@ -27,30 +29,30 @@ class SignedGet:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
-Signer = Callable[[str], SignedGet]
+Signer = Callable[[], SignedGet]
 
 
 def signed_get(file: StoredFile) -> SignedGet:
     """Sign with the credentials that opened the file, or raise `NotOffloadableError`."""
+    signer: Signer | None = getattr(file, "signer", None)
+    if signer:
+        return signer()
     if not is_s3(file.location):
         raise NotOnCephError("a server reads only from S3")
-    signer: Signer | None = getattr(file, "signer", None)
-    if signer is None or file.version is None:
-        raise NotOffloadableError(
-            "the file was opened in a way that cannot sign for a server",
-            "use S3 keys or a remote signer, with one of pyiceberg's own FileIOs",
-        )
-    return signer(file.location)
+    raise NotOffloadableError(
+        "the file was opened in a way that cannot sign for a server",
+        "use S3 keys or a remote signer, with one of pyiceberg's own FileIOs",
+    )
 
 
-def sign_like(filesystem: fs.S3FileSystem, location: str) -> SignedGet:
+def sign_like(filesystem: fs.S3FileSystem, path: str) -> SignedGet:
     # pyarrow shows a client's options only in this way.
     (options,) = filesystem.__reduce__()[1]
     endpoint = options["endpoint_override"]
     if endpoint and "://" not in endpoint:
         endpoint = f"{options['scheme']}://{endpoint}"
     names = ("region", "access_key", "secret_key", "session_token", "role_arn", "anonymous")
-    return _sign(S3Access(endpoint, **{name: options[name] for name in names}), location)
+    return _sign(S3Access(endpoint, **{name: options[name] for name in names}), f"s3://{path}")
 
 
 def sign_by_properties(properties: Mapping[str, Any], location: str) -> SignedGet:
@@ -58,54 +60,83 @@ def sign_by_properties(properties: Mapping[str, Any], location: str) -> SignedGe
     access = S3Access.from_iceberg(properties)
     if not access.signer:
         return _sign(access, location)
+    from botocore.awsrequest import AWSRequest
     from pyiceberg.io.fsspec import SIGNERS
 
-    request = _request(access, location)
+    request = AWSRequest("GET", _url(access, location))
     request.context["client_region"] = access.region or "us-east-1"
     try:
         SIGNERS[access.signer](dict(properties))(request)
     except Exception:  # HTTP, JSON and the catalog's authentication all fail in their own ways.
         raise NotOffloadableError("the catalog's signer gave no signature") from None
-    return SignedGet(request.url, dict(request.headers))
+    return SignedGet(str(request.url), dict(request.headers.items()))
 
 
 def _sign(access: S3Access, location: str) -> SignedGet:
-    from botocore.auth import S3SigV4QueryAuth
-    from botocore.credentials import Credentials
-
-    request = _request(access, location)
+    url = _url(access, location)
     if access.anonymous:
-        return SignedGet(request.url)
+        return SignedGet(url)
     if access.role_arn:
         raise NotOffloadableError(
             "a role that pyarrow assumes cannot sign for a server",
             "give the role's temporary keys, in place of s3.role-arn",
         )
     if access.access_key and access.secret_key:
-        keys = Credentials(access.access_key, access.secret_key, access.session_token or None)
+        keys = access.access_key, access.secret_key, access.session_token
     else:
         keys = _ambient_keys(access.profile, os.environ.get("AWS_ACCESS_KEY_ID"))
-    S3SigV4QueryAuth(keys, "s3", access.region or "us-east-1", _LIFE_SECONDS).add_auth(request)
-    return SignedGet(request.url)
+    return SignedGet(_presigned(url, access.region or "us-east-1", *keys))
 
 
-def _request(access: S3Access, location: str) -> Any:
-    from botocore.awsrequest import AWSRequest
+def _presigned(url: str, region: str, key: str, secret: str, token: str | None) -> str:
+    """Signature Version 4, in the query. Importing botocore's takes six times the processor time
+    that a whole served scan takes in the client."""
+    parts, now = urlsplit(url), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    scope = [now[:8], region, "s3", "aws4_request"]
+    # In the order of their names, as the signature requires.
+    parameters = {
+        "X-Amz-Algorithm": "AWS4-HMAC-SHA256",
+        "X-Amz-Credential": "/".join([key, *scope]),
+        "X-Amz-Date": now,
+        "X-Amz-Expires": str(_LIFE_SECONDS),
+        **({"X-Amz-Security-Token": token} if token else {}),
+        "X-Amz-SignedHeaders": "host",
+    }
+    query = urlencode(parameters, quote_via=quote)
+    request = f"GET\n{parts.path}\n{query}\nhost:{host_of(url)}\n\nhost\nUNSIGNED-PAYLOAD"
+    digest = hashlib.sha256(request.encode()).hexdigest()
+    signature = f"AWS4{secret}".encode()
+    for text in [*scope, f"AWS4-HMAC-SHA256\n{now}\n{'/'.join(scope)}\n{digest}"]:
+        signature = hmac.digest(signature, text.encode(), "sha256")
+    return f"{url}?{query}&X-Amz-Signature={signature.hex()}"
 
+
+def host_of(url: str) -> str:
+    """Return the Host header that a signature for this URL covers."""
+    parts = urlsplit(url)
+    return parts.netloc.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
+
+
+def _url(access: S3Access, location: str) -> str:
     if not (endpoint := access.endpoint or os.environ.get("AWS_ENDPOINT_URL")):
-        raise NotOnCephError(*_NO_ENDPOINT)
+        raise NotOnCephError("no S3 endpoint is set", "set s3.endpoint to the gateway")
+    if not is_s3(location):
+        raise NotOnCephError("a server reads only from S3")
     # A gateway always takes the bucket in the path, even if it also takes it in the host's name.
-    return AWSRequest("GET", f"{endpoint.rstrip('/')}/{quote('/'.join(split_s3(location)))}")
+    return f"{endpoint.rstrip('/')}/{quote('/'.join(split_s3(location)))}"
 
 
 @ttl_cache(ttl=_CREDENTIALS_SECONDS)
-def _ambient_keys(profile: str | None, _key_in_environment: str | None) -> Any:
+def _ambient_keys(
+    profile: str | None, _key_in_environment: str | None
+) -> tuple[str, str, str | None]:
     import botocore.exceptions
     import botocore.session
 
     try:
         if found := botocore.session.Session(profile=profile).get_credentials():
-            return found.get_frozen_credentials()
+            keys = found.get_frozen_credentials()
+            return str(keys.access_key), str(keys.secret_key), keys.token
     except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
         pass
     raise NotOffloadableError("no S3 credentials were found to sign with", "set s3.access-key-id")

@@ -27,7 +27,7 @@ FEW = pc.field("x") < 0.01
 
 @pytest.fixture(autouse=True)
 def _no_known_failures(monkeypatch):
-    monkeypatch.setattr(servers, "_failed_at", {})
+    monkeypatch.setattr(servers, "_avoided_until", {})
 
 
 @pytest.fixture(scope="module")

@@ -88,6 +88,19 @@ def untouched():
             listener.accept()
 
 
+def test_signatures_are_those_that_botocore_makes():
+    properties = {"s3.access-key-id": "k", "s3.secret-access-key": "s/+", "s3.region": "r"}
+    properties |= {"s3.endpoint": "https://gateway:443", "s3.session-token": "a+b/c=="}
+    url, _, query = sign_by_properties(properties, "s3://t:b/a b+%é~=.parquet").url.partition("?")
+    ours = parse_qs(query)
+    request = AWSRequest("GET", url)
+    request.context["timestamp"] = ours["X-Amz-Date"][0]
+    signer = S3SigV4QueryAuth(Credentials("k", "s/+", "a+b/c=="), "s3", "r", 900)
+    signer._modify_request_before_signing(request)
+    text = signer.string_to_sign(request, signer.canonical_request(request))
+    assert ours["X-Amz-Signature"] == [signer.signature(text, request)]
+
+
 def test_a_cached_file_is_kept_from_a_user_who_may_not_read_it(server, gateway, stranger, small):
     fields, body = scan_request(small, server.properties)
     assert row_count(ask(server, fields, body)) == 100

@@ -5,12 +5,14 @@ import sys
 from contextlib import contextmanager
 
 import duckdb
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
 import lakehouse_offload as lo
 from tests.lakes import LAKES, in_order, numbered, of_every_type
+from tests.servers import Server
 from tests.sides import assert_same_rows
 
 FEW = pc.field("x") < 0.01
@@ -95,6 +97,51 @@ def test_a_file_has_one_merged_answer(server, rows, file, query, most_rows):
     assert profile.rows <= most_rows
 
 
+def test_an_overflow_is_reported_as_one(server, file):
+    with pytest.raises((lo.OutOfRangeError, duckdb.OutOfRangeException), match=r"(?i)overflow|fit"):
+        lo.sql(
+            "select sum(id * 900000000000000000) from t", t=lo.open_parquet(file, insisting(server))
+        )
+
+
+def test_the_engines(server, rows, file):
+    dataset, wanted = lo.open_parquet(file, server.properties), rows.filter(FEW)["id"].to_pylist()
+    with served():
+        assert lo.to_polars(dataset).filter(pl.col("x") < 0.01).collect()["id"].to_list() == wanted
+    with served() as profile:
+        frame = lo.to_dask(dataset, columns=["id"], filter=FEW, task_bytes=1 << 20)
+        assert frame.compute(scheduler="synchronous")["id"].tolist() == wanted
+    assert (frame.npartitions > 1, profile.row_groups_served) == (True, 12)
+
+
+def test_objects_that_no_class_can_read(unusual_gateway, gateway, rows, file):
+    folder = f"s3://{unusual_gateway.new_bucket()}"
+    for kind in ("ERASURE", "SQUEEZED"):
+        unusual_gateway.put(f"{folder}/{kind}.parquet", gateway.get(file), StorageClass=kind)
+    with Server(unusual_gateway.cluster, "--workers", 1, ceph_key=True) as server, served():
+        found = lo.open_parquet(folder, server.properties).to_table(filter=FEW)
+    assert found == pa.concat_tables([rows.filter(FEW)] * 2)
+
+
+def test_a_client_needs_no_rados_and_its_fork_reads_directly(server, rows, file):
+    script = f"""
+import os, sys, lakehouse_offload as lo, pyarrow.compute as pc
+def scan():
+    with lo.profile() as profile:
+        rows = lo.open_parquet({file!r}, {server.properties!r}).to_table(filter=pc.field("id") < 5)
+    print(len(rows), profile.row_groups_served, flush=True)
+scan()
+if os.fork():
+    assert os.wait()[1] == 0
+scan()
+print("rados" in sys.modules)
+"""
+    said = subprocess.check_output(
+        [sys.executable, "-Wignore", "-c", script], text=True, timeout=120
+    )
+    assert said.split() == ["5", "1", "5", "0", "False", "5", "1", "False"]
+
+
 def test_a_limit_and_a_count(server, rows, file):
     dataset = lo.open_parquet(file, server.properties)
     with served() as profile:
@@ -120,14 +167,3 @@ def test_many_rows_are_read_directly(server, rows, file, condition, recwarn):
     assert profile.row_groups_offloaded == 0
     assert "so many rows match" in next(iter(profile.reasons))
     assert not recwarn
-
-
-def test_the_client_never_imports_rados(server, rows, file):
-    script = f"""
-import sys, lakehouse_offload as lo, pyarrow.compute as pc
-with lo.profile() as profile:
-    dataset = lo.open_parquet({file!r}, {server.properties!r})
-    dataset.to_table(filter=pc.field("x") < 0.01), dataset.to_table()
-print(profile.row_groups_served, "rados" in sys.modules)
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "12 False\n"

@@ -26,7 +26,7 @@ _REPLY_BYTES = 8 << 20
 # How long `auto` waits for a busy OSD when offloading clearly wins; else it does not wait at all.
 _BUSY_PATIENCE_SECONDS = 0.25
 MANY_ROWS = NotOffloadableError("so many rows match that the stored chunks are cheaper to send")
-_LARGE_REQUEST = NotOffloadableError("the request is so large that the stored chunks cost less")
+LARGE_REQUEST = NotOffloadableError("the request is so large that the stored chunks cost less")
 _COUNTING = Choice("Plain", 0)
 # Each is a few megabytes at most, and usually a few kilobytes.
 _MERGED_REPLIES = 64
@@ -76,7 +76,7 @@ class _Trip:
 
     @property
     def is_here_by_choice(self) -> bool:
-        return self.refusal in (MANY_ROWS, _LARGE_REQUEST) or isinstance(self.refusal, BusyError)
+        return self.refusal in (MANY_ROWS, LARGE_REQUEST) or isinstance(self.refusal, BusyError)
 
 
 class RowGroupRunner:
@@ -179,7 +179,7 @@ class RowGroupRunner:
             trip.choice = policy.weigh(group, limit, self.osds.window, self._insists)
             if trip.choice.way == "Chunks":
                 is_request = policy.has_large_request(group)
-                trip.refusal = _LARGE_REQUEST if is_request else MANY_ROWS
+                trip.refusal = LARGE_REQUEST if is_request else MANY_ROWS
         return trip
 
     def _in_osd(self, trip: _Trip, extent: Extent, choice: Choice) -> Iterator[Piece]:

@@ -23,13 +23,15 @@ from lakehouse_offload.scan.plan.routing import as_value
 from lakehouse_offload.scan.plan.serialising import encode_file_scans
 from lakehouse_offload.scan.profiling import Decision, Recorder
 from lakehouse_offload.scan.run import servers
-from lakehouse_offload.scan.run.row_groups import MANY_ROWS, RowGroupRunner
+from lakehouse_offload.scan.run.row_groups import LARGE_REQUEST, MANY_ROWS, RowGroupRunner
 from lakehouse_offload.scan.run.server_protocol import VERSION, encode_message, unpack
 from lakehouse_offload.scan.run.servers import Reply, UnavailableError
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.signing import signed_get
 
 _BUSY_PATIENCE_SECONDS = 0.25
+# Up to this size a request costs a round trip and little more.
+_FREE_REQUEST_BYTES = 64 << 10
 _PLACES = {
     "cache": "by a server, from its cache",
     "gateway": "by a server, through the gateway",
@@ -133,6 +135,8 @@ class ServedFile:
             **asdict(signed_get(self.stored)),
         }
         ticket = encode_message(fields, encode_file_scans([scan]))
+        if not fields["insists"] and len(ticket) > max(_FREE_REQUEST_BYTES, self.stored.size / 3):
+            return LARGE_REQUEST
         self._server = address
         self._recorder.add(bytes_sent=len(ticket))
         self._since = time.perf_counter()

@@ -24,6 +24,7 @@ Fields = dict[str, Any]
 - `direct`: the stored chunks are cheaper to send, so the client should read the rest itself.
 - `unavailable`: this server will not go on, but another may.
 - `refused`: no server will. `reason` and `remedy` say why.
+- `overflow`: a value that the scan computes does not fit its type.
 """
 
 _MAX_FIELDS_BYTES = 16 << 20

@@ -1,5 +1,6 @@
 """The client's connections to scan servers: which one to ask, and what to do when it fails."""
 
+import ctypes
 import hashlib
 import json
 import os
@@ -13,11 +14,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.errors import NotOffloadableError, OutOfRangeError
 from lakehouse_offload.scan.run.server_protocol import HEALTH_ACTION, Fields, decode_message
 from lakehouse_offload.settings import Settings
 
 _RETRY_AFTER_SECONDS = 5
+# A server that kept a scan waiting in vain is left alone for this many times as long.
+_SILENCE_FACTOR = 6
 # This only frees a thread that a frozen server holds. A longer scan goes on in a new call.
 _CALL_SECONDS = 3600
 _CHANNEL_OPTIONS = [
@@ -30,8 +33,9 @@ _CHANNEL_OPTIONS = [
 _DOCTOR = "run `lakehouse-offload doctor`"
 
 _clients: dict[tuple[str, str | None], Any] = {}
-_failed_at: dict[str, float] = {}
-_grpc_process: list[int] = []
+_avoided_until: dict[str, float] = {}
+_open_streams: dict[int, list[Any]] = {}
+_has_used_grpc = _is_fork_of_user = False
 
 Reply = tuple[Fields, memoryview, int]
 """Its fields, its body and its size."""
@@ -45,14 +49,14 @@ def servers_for(name: str, settings: Settings) -> list[str]:
     """Return the servers in the order to try them for a file. Every client finds the same one
     first, so its cache is warm, and a server that leaves moves only its own files."""
 
-    def rank(address: str) -> bytes:
-        return hashlib.blake2b(f"{address} {name}".encode(), digest_size=8).digest()
+    def rank(address: str) -> tuple[bool, bytes]:
+        return has_failed(address), hashlib.sha256(f"{address} {name}".encode()).digest()
 
     return sorted(settings.server_addresses, key=rank)
 
 
 def has_failed(address: str) -> bool:
-    return time.monotonic() < _failed_at.get(address, float("-inf")) + _RETRY_AFTER_SECONDS
+    return time.monotonic() < _avoided_until.get(address, float("-inf"))
 
 
 def unreachable() -> UnavailableError:
@@ -100,7 +104,9 @@ def call(address: str, ticket: bytes, settings: Settings) -> Generator[Reply, No
             messages.put(None)
 
     thread = threading.Thread(target=receive, name="lakehouse-offload-server", daemon=True)
+    _open_streams[id(streams)] = streams
     thread.start()
+    pause = _RETRY_AFTER_SECONDS
     try:
         while message := messages.get(timeout=settings.timeout_seconds):
             fields, body = decode_message(message)
@@ -108,19 +114,24 @@ def call(address: str, ticket: bytes, settings: Settings) -> Generator[Reply, No
                 raise UnavailableError(fields["reason"], fields.get("remedy", ""))
             if fields["status"] == "refused":
                 raise NotOffloadableError(fields["reason"], fields.get("remedy", ""))
+            if fields["status"] == "overflow":
+                raise OutOfRangeError(fields["reason"])
             yield fields, body, len(message)
-    except (queue.Empty, ValueError, KeyError):
+    except queue.Empty:
+        pause = _SILENCE_FACTOR * settings.timeout_seconds
+    except (ValueError, KeyError):
         pass
     finally:
         abandoned.set()
-        for stream in streams:
-            stream.cancel()
-        with suppress(queue.Empty):
-            messages.get_nowait()
-        if streams and thread is not threading.current_thread():
-            # A thread that leaves native code while the interpreter exits would abort it.
-            thread.join(1)
-    _failed_at[address] = time.monotonic()
+        if _open_streams.pop(id(streams), None) is not None:
+            for stream in streams:
+                stream.cancel()
+            with suppress(queue.Empty):
+                messages.get_nowait()
+            if streams and thread is not threading.current_thread():
+                # A thread that leaves native code while the interpreter exits would abort it.
+                thread.join(1)
+    _avoided_until[address] = time.monotonic() + pause
     _clients.pop((address, settings.server_ca), None)
     raise unreachable()
 
@@ -128,13 +139,13 @@ def call(address: str, ticket: bytes, settings: Settings) -> Generator[Reply, No
 def _client(address: str, settings: Settings) -> Any:
     from pyarrow import flight
 
-    _grpc_process[:] = _grpc_process or [os.getpid()]
-    if _grpc_process != [os.getpid()]:
+    global _has_used_grpc
+    if _is_fork_of_user:
         raise NotOffloadableError(
             "gRPC does not work in a fork of a process that has used it",
             "start processes with the method `spawn` or `forkserver`",
         )
-    key = address, settings.server_ca
+    key, _has_used_grpc = (address, settings.server_ca), True
     if (client := _clients.get(key)) is None:
         try:
             roots = Path(key[1]).expanduser().read_bytes() if key[1] else None
@@ -145,3 +156,14 @@ def _client(address: str, settings: Settings) -> Any:
         )
         client = _clients.setdefault(key, client)
     return client
+
+
+def _forget_after_fork() -> None:
+    """A child crashes if it uses or frees its parent's gRPC objects, even as it exits."""
+    global _is_fork_of_user
+    _is_fork_of_user = _has_used_grpc
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_clients.values(), *_open_streams.values()]))
+    _open_streams.clear()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

@@ -30,9 +30,8 @@ def open_location(io: FileIO, location: str) -> StoredFile:
         if filesystem := _fsspec_filesystem(file):
             if isinstance(filesystem, LocalFileSystem):
                 return LocalFile(location, filesystem._strip_protocol(file.location))
-            return _FsspecFile(
-                location, filesystem, file.location, partial(sign_by_properties, io.properties)
-            )
+            signer = partial(sign_by_properties, io.properties, file.location)
+            return _FsspecFile(location, filesystem, file.location, signer)
         stream = file.open()
         if isinstance(stream, streams.BufferedReader) and isinstance(stream.raw, streams.FileIO):
             with stream:
