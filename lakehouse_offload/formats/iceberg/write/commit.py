@@ -217,9 +217,8 @@ class Commit:
         distinct = {one.model_dump_json(): one for one in self._attempt.requirements}
         held = [one for one in distinct.values() if _holds(one, base)]
         if self._has(update.AddSchemaUpdate):
-            held.append(
-                update.AssertLastAssignedFieldId(last_assigned_field_id=base.last_column_id)
-            )  # type: ignore[call-arg]
+            last_id = base.last_column_id
+            held.append(update.AssertLastAssignedFieldId(last_assigned_field_id=last_id))  # type: ignore[call-arg]
         return update.AssertTableUUID(uuid=base.table_uuid), *held
 
     def _sent(self, head: Table) -> Table | None:
