@@ -247,6 +247,9 @@ def test_a_branch_keeps_its_retention_and_does_not_stop_main(lake, monkeypatch):
     before_commits(monkeypatch, lambda: lake.offloaded().append(with_ids(2), branch="audit"))
     lake.offloaded().append(with_ids(1))
     assert lake.ids() == [0, 1]
+    before_commits(monkeypatch, lambda: lake.offloaded().append(with_ids(3), branch="audit"))
+    with lake.offloaded().transaction() as transaction:
+        transaction.update_snapshot(branch="audit").fast_append().commit()
     assert {name: getattr(lake.open().refs()["audit"], name) for name in kept} == kept
 
 

@@ -9,9 +9,11 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 from pyiceberg.schema import Schema
+from pyiceberg.table import Table
 from pyiceberg.types import LongType, NestedField, StringType, StructType
 
 import lakehouse_offload as lo
+from lakehouse_offload.errors import ConflictError
 from lakehouse_offload.writing import keys
 
 POINT = pa.struct([("x", pa.float64()), ("s", pa.string())])
@@ -155,3 +157,37 @@ def test_refusals_change_nothing(filled, tmp_path, columns, arguments, message):
         table.upsert(pa.table(columns), *arguments)
     assert isinstance(raised.value, lo.OffloadError)
     assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    "other",
+    [lambda t: t.upsert(pa.table({"k": [1], "v": ["b"]}), "k"), lambda t: t.delete("k = 1")],
+)
+def test_rows_that_equal_only_those_of_an_outdated_handle_are_not_lost(catalog, other):
+    rows = pa.table({"k": [1], "v": ["a"]})
+    behind = catalog.create_table("db.t", rows.schema)
+    behind.append(rows)
+    catalog.load_table("db.t").append(pa.table({"k": [2], "v": ["a"]}))
+    assert counts(behind.upsert(rows, "k")) == (0, 0)
+    assert len(behind.refresh().snapshots()) == 2
+    other(catalog.load_table("db.t"))
+    with pytest.raises(ConflictError):
+        behind.upsert(rows, "k")
+
+
+def test_pyiceberg_can_inspect_and_change_a_table_with_our_delete_files(catalog):
+    rows = pa.table({"k": range(5), "v": ["a"] * 5})
+    table = catalog.create_table(
+        "db.t", rows.schema, properties={"write.merge.mode": "merge-on-read"}
+    )
+    table.append(rows)
+    table.upsert(pa.table({"k": [1], "v": ["b"]}), "k")
+    plain = Table(table.name(), table.metadata, table.metadata_location, table.io, catalog)
+    assert sorted(file["content"] for file in plain.inspect.entries()["data_file"].to_pylist()) == [
+        0,
+        0,
+        1,
+    ]
+    plain.delete("k > 2")
+    plain.upsert(pa.table({"k": [2], "v": ["c"]}), ["k"])
+    assert rows_of(plain) == rows_of(table.refresh()) == reprs((0, "a"), (1, "b"), (2, "c"))

@@ -19,7 +19,12 @@ from pyiceberg.table import (
 )
 from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRefType
-from pyiceberg.table.update import SetPropertiesUpdate, TableRequirement, TableUpdate
+from pyiceberg.table.update import (
+    AddSnapshotUpdate,
+    SetPropertiesUpdate,
+    TableRequirement,
+    TableUpdate,
+)
 from pyiceberg.table.update.snapshot import UpdateSnapshot
 from pyiceberg.typedef import EMPTY_DICT
 from pyiceberg.utils.concurrent import ExecutorFactory
@@ -31,7 +36,14 @@ from lakehouse_offload.formats.iceberg.operations import IcebergOperations
 from lakehouse_offload.formats.iceberg.read.manifests import manifests_of
 from lakehouse_offload.formats.iceberg.read.source import table_name
 from lakehouse_offload.formats.iceberg.refusals import refusal
-from lakehouse_offload.formats.iceberg.write.commit import Commit, Step, Updates, reloaded, table_at
+from lakehouse_offload.formats.iceberg.write.commit import (
+    Commit,
+    Step,
+    Updates,
+    reloaded,
+    table_at,
+    with_retention,
+)
 from lakehouse_offload.formats.iceberg.write.conflicts import only_compacted
 from lakehouse_offload.formats.iceberg.write.inputs import checked_rows, imported_file
 from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot, entries_of
@@ -157,8 +169,7 @@ class AlignedTransaction(Transaction):
             case_sensitive,
             self.offload_settings,
         )
-        if changes:
-            self._stage_changes(writer, changes, branch, snapshot_properties)
+        self._stage_changes(writer, changes, branch, snapshot_properties)
         return result
 
     def add_files(
@@ -194,6 +205,8 @@ class AlignedTransaction(Transaction):
     def _stage(
         self, updates: tuple[TableUpdate, ...], requirements: tuple[TableRequirement, ...] = ()
     ) -> Transaction:
+        if any(isinstance(one, AddSnapshotUpdate) for one in updates):
+            updates = tuple(with_retention(one, self.table_metadata) for one in updates)
         if self._commit is None:
             return super()._stage(updates, requirements)
         self._commit.stage(Updates(updates, requirements))

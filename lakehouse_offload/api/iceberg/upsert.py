@@ -33,13 +33,11 @@ def upsert_changes(
     rows = checked_rows(df, writer.source)
     key = _key_paths(writer.source.schema, rows.schema, join_cols, case_sensitive)
     done = upsert(writer, new_stem, rows, key, update=update, insert=insert, settings=settings)
-    changes = [
-        replace(done.edit, appended=()).change(new_stem(), Operation.UPSERT, done.read),
-        Change([], done.edit.appended, new_stem(), Operation.APPEND),
-    ]
-    return changes if done.edit.appended else [], UpsertResult(
-        done.rows_updated, done.rows_inserted
-    )
+    # Even with nothing to write, the rows that were compared must still be the table's.
+    changes = [replace(done.edit, appended=()).change(new_stem(), Operation.UPSERT, done.read)]
+    if done.edit.appended:
+        changes.append(Change([], done.edit.appended, new_stem(), Operation.APPEND))
+    return changes, UpsertResult(done.rows_updated, done.rows_inserted)
 
 
 def new_stem() -> str:

@@ -28,6 +28,7 @@ _RETRY_PROPERTIES = {
     "max_wait_ms": TableProperties.COMMIT_MAX_RETRY_WAIT_MS,
     "total_ms": TableProperties.COMMIT_TOTAL_RETRY_TIME_MS,
 }
+_RETENTION = ("max_ref_age_ms", "max_snapshot_age_ms", "min_snapshots_to_keep")
 # Answers by which a catalog says that it did not commit, and would not on another attempt.
 _REFUSALS = (
     exceptions.BadRequestError,
@@ -60,6 +61,13 @@ def reloaded(table: Table) -> Table:
         if replaced or isinstance(error, exceptions.NoSuchTableError):
             raise error_like(MissingTableError, type(error), message) from error
         raise OffloadError(message) from error
+
+
+def with_retention(one: TableUpdate, metadata: TableMetadata) -> TableUpdate:
+    """An update that moves a branch clears the retention settings that it does not repeat."""
+    if isinstance(one, update.SetSnapshotRefUpdate) and (ref := metadata.refs.get(one.ref_name)):
+        return one.model_copy(update={name: getattr(ref, name) for name in _RETENTION})
+    return one
 
 
 @dataclass(frozen=True)
@@ -195,16 +203,10 @@ class Commit:
         snapshot = SnapshotFiles(table, pending, self._written).write()
         updates: list[TableUpdate] = [update.AddSnapshotUpdate(snapshot=snapshot)]
         if pending.branch is not None:
-            updates.append(
-                update.SetSnapshotRefUpdate(  # type: ignore[call-arg]
-                    ref_name=pending.branch,
-                    type=SnapshotRefType.BRANCH,
-                    snapshot_id=pending.id,
-                    max_ref_age_ms=ref.max_ref_age_ms if ref else None,
-                    max_snapshot_age_ms=ref.max_snapshot_age_ms if ref else None,
-                    min_snapshots_to_keep=ref.min_snapshots_to_keep if ref else None,
-                )
+            move = update.SetSnapshotRefUpdate(  # type: ignore[call-arg]
+                ref_name=pending.branch, type=SnapshotRefType.BRANCH, snapshot_id=pending.id
             )
+            updates.append(with_retention(move, metadata))
         if marker := pending.change.marker:
             updates.append(update.SetPropertiesUpdate(updates={marker[0]: str(marker[1])}))
         return Updates(updates, requirements)

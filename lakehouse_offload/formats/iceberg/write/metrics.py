@@ -40,7 +40,11 @@ def delete_file_of(deletes: PositionDeletes) -> DataFile:
     """Equal bounds tell readers the one data file that the positions are about."""
     target = {_FILE_PATH_FIELD_ID: deletes.target.location.encode()}
     content = DataFileContent.POSITION_DELETES
-    return _described(deletes.file, content, lower_bounds=target, upper_bounds=target)
+    # The sizes are optional, but pyiceberg's `inspect` fails without them.
+    sizes = {leaf.lineage[-1].field_id: leaf.stored_bytes for leaf in deletes.file.file.leaves}
+    return _described(
+        deletes.file, content, column_sizes=sizes, lower_bounds=target, upper_bounds=target
+    )
 
 
 def bound_bytes(kind: Any, value: Any) -> bytes:
