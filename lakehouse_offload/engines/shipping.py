@@ -30,7 +30,12 @@ def portable_scan(
     task_bytes: int,
 ) -> PortableScan:
     """Pin the dataset's rows, pending ones included, and list the files that may match."""
-    schema = dataset.schema
+    # Spark trusts a required column to hold no nulls, which a folder's later files need not honour.
+    optional = {column.name for column in dataset.source.columns if column.field.nullable}
+    fields = (
+        field.with_nullable(field.nullable or field.name in optional) for field in dataset.schema
+    )
+    schema = pa.schema(fields, dataset.schema.metadata)
     names = tuple(schema.names if columns is None else columns)
     _check(columns, names, filter, task_bytes)
     dataset.scanner(names, filter)  # has pyarrow check the names and types

@@ -177,3 +177,17 @@ def test_int96_keeps_its_nanoseconds(tmp_path):
     pq.write_table(later, tmp_path / "1.parquet", use_deprecated_int96_timestamps=True)
     with pytest.raises(lo.UnreadableError, match="lose data"):
         lo.open_parquet(tmp_path).to_table()
+
+
+def test_a_column_that_only_the_first_file_requires(side, tmp_path):
+    required = pa.schema([pa.field(name, pa.int64(), nullable=False) for name in "xy"])
+    pq.write_table(pa.table([[1], [1]], schema=required), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"x": pa.array([None, 2], pa.int32())}), tmp_path / "1.parquet")
+    with side.reading():
+        ours = side.place(lo.open_parquet(tmp_path, side.properties))
+        for condition in (None, field("x").is_null(), field("y").is_null()):
+            assert ours.to_table(filter=condition) == ds.dataset(tmp_path).to_table(
+                filter=condition
+            )
+        counts = lo.sql("select count(x) as x, count(y) as y from t", t=ours)
+    assert counts.to_pylist() == [{"x": 2, "y": 1}]

@@ -49,7 +49,7 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
     @property
     def is_whole(self) -> bool:
         """Whether it has just the source's rows and columns, dictionary-encoded or not."""
-        own, declared = schema_of(self.source.columns), self.schema
+        own, declared = map(_nullable, (schema_of(self.source.columns), self.schema))
         return self.condition is None and (own == declared or own == _decoded(declared))
 
     @property
@@ -114,6 +114,10 @@ class SourceDataset(ds.UnionDataset):  # type: ignore[misc]
         if self.condition is None or other is None:
             return other if self.condition is None else self.condition
         return self.condition & other
+
+
+def _nullable(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(field.with_nullable(True) for field in schema)
 
 
 def _decoded(schema: pa.Schema) -> pa.Schema:

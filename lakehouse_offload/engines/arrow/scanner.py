@@ -135,7 +135,7 @@ class SourceScanner(ds.Scanner):  # type: ignore[misc]
         gathered = not streaming and residual is None and plain
         batches: Batches = iter(scan.to_table().to_batches()) if gathered else scan.batches()
         if scan.schema != read:
-            batches = (batch.cast(read) for batch in batches)
+            batches = (_declared_as(batch, read) for batch in batches)
         if residual is None and plain:
             return (batch.select(projection) for batch in batches)
         return first_rows(evaluated(batches, projection, residual), limit)
@@ -180,7 +180,14 @@ def column_for(field: pa.Field, stored: Column | None) -> Column:
     """Return the column to scan for a field of the dataset: in its type, if the scan can."""
     if stored is None:
         return replace(columns_by_name([field])[0], stored_names=())
+    field = field.with_nullable(field.nullable or stored.field.nullable)
     return _retyped(stored, field) if _same_values(stored.type, field.type) else stored
+
+
+def _declared_as(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Cast a batch. As in pyarrow's datasets, a required column may still hold nulls."""
+    columns = [array.cast(kind) for array, kind in zip(batch.columns, schema.types, strict=True)]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 def _retyped(column: Column, field: pa.Field) -> Column:

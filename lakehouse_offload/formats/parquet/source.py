@@ -62,7 +62,10 @@ class ParquetSource:
         files = list(found.get_fragments())
         fields = _with_known_types(found.schema, files)
         self.schema = pa.schema(map(_without_list_views, fields), found.schema.metadata)
-        columns = columns_by_name(map(_decoded, self.schema))
+        # A column that the first file requires may be null or missing in a later one.
+        columns = columns_by_name(
+            _decoded(field.with_nullable(field.nullable or len(files) > 1)) for field in self.schema
+        )
         self.columns = in_dialect(columns, "pyarrow", self.settings.spark_time_zone)
         sizes = {info.path: info.size for info in listed}
         self._tasks = [self._task(file, sizes.get(file.path, 0)) for file in files]
