@@ -155,10 +155,12 @@ def test_a_folder_without_files_is_an_error(tmp_path):
     assert "no table or Parquet file" in result.stderr
 
 
-def test_an_error_of_deltalake_shows_no_colour_codes(tmp_path, cluster):
-    result = run(LAKES["delta"](tmp_path, "s3://no-such-bucket/t", cluster), "scan")
-    assert "NoSuchBucket" in result.stderr
-    assert "[31m" not in result.stderr
+def test_an_error_of_deltalake_shows_no_colour_codes(tmp_path):
+    (tmp_path / "_delta_log").touch()
+    with pytest.raises(lo.OffloadError, match="Not a directory") as raised:
+        lo.DeltaTable(tmp_path)
+    assert "[31m" in str(raised.value.__cause__)
+    assert "[31m" not in str(raised.value)
 
 
 def test_rows_are_utf8_in_any_locale(tmp_path):
