@@ -80,6 +80,17 @@ def parse_filter(source: Source, text: str, numbers: Numbers = EXACT_DECIMALS) -
         raise
 
 
+def column_references(text: str) -> list[tuple[int, int, Path]]:
+    """Return where each dotted name starts and ends, in order, with its parts."""
+    trees = (_parsed(conjunct, text) for conjunct in _conjuncts(_tokens(text)))
+    names = (column.parts for tree in filter(None, trees) for column in tree.find_all(exp.Column))
+    return sorted(
+        (parts[0].meta["start"], parts[-1].meta["end"] + 1, tuple(part.name for part in parts))
+        for parts in names
+        if all("start" in part.meta for part in parts)
+    )
+
+
 class _SqlTranslator(Translator):
     floats = FloatOrder.SIGNED_NAN
 

@@ -1,5 +1,7 @@
 """Files as Spark reads them: names in any case, the legacy calendar, and no lossy conversion."""
 
+import json
+import math
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 
@@ -174,3 +176,27 @@ def test_no_conversion_changes_a_value(kind, fits, does_not, side, tmp_path):
         assert column(good) == [fits]
     with pytest.raises(lo.OffloadError, match='column "v"'):
         column(bad)
+
+
+def test_a_delete_finds_legacy_dates_and_keeps_the_others(tmp_path):
+    rows = pa.table({"V": pa.array(DAYS, pa.date32())})
+    table = lo.DeltaTable(table_of(tmp_path, {"v": pa.date32()}, rows, LEGACY))
+    assert table.delete("v = '1000-03-01'")["num_deleted_rows"] == 2
+    (file,) = table.file_uris()
+    kept = [day for day in DAYS.values() if day.year != 1000]
+    assert pq.read_table(file)["v"].to_pylist() == column(table) == kept
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize(
+    "condition",
+    ["t.v = s.v", 's.id = t.id and (t."v" > 5 or t.id = 9)', "t.id = s.id and t.p.w > 5"],
+)
+def test_a_merge_finds_nan_that_statistics_hide(condition, streamed, tmp_path):
+    rows = pa.table({"id": [1, 2], "v": [1.0, math.nan], "p": [{"w": 1.0}, {"w": math.nan}]})
+    bounds = {"v": 1.0, "p": {"w": 1.0}}
+    stats = json.dumps({"numRecords": 2, "minValues": bounds, "maxValues": bounds})
+    table = lo.DeltaTable(table_of(tmp_path, rows.schema, rows, stats=stats))
+    merger = table.merge(rows.slice(1), condition, "s", "t", streamed_exec=streamed)
+    merger.when_matched_delete().execute()
+    assert column(table) == [1.0]

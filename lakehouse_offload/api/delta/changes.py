@@ -13,6 +13,7 @@ from lakehouse_offload.formats.delta.host_writes import (
     require_restorable,
     require_safe_for_deltalake,
     unprunable,
+    unprunable_join,
 )
 from lakehouse_offload.formats.delta.operations import DeltaOperations
 from lakehouse_offload.formats.delta.write import WriteOptions, delete_rows
@@ -68,10 +69,20 @@ class TableChanges(deltalake.DeltaTable):
             self.update_incremental()
         return metrics
 
-    def merge(self, *args: Any, **kwargs: Any) -> Any:
+    def merge(
+        self,
+        source: Any,
+        predicate: str,
+        source_alias: str | None = None,
+        target_alias: str | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         DeltaOperations(self).flush_first()
         require_safe_for_deltalake(self, self.settings, None, copies_rows=True)
-        return super().merge(*args, **kwargs)
+        with deltalake_errors():
+            predicate = unprunable_join(self, predicate, target_alias)
+        return super().merge(source, predicate, source_alias, target_alias, *args, **kwargs)
 
     @property
     def optimize(self) -> TableOptimizer:

@@ -12,10 +12,10 @@ import deltalake
 import pyarrow as pa
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
-from lakehouse_offload.filters.sql import DATAFUSION, parse_filter
+from lakehouse_offload.filters.sql import DATAFUSION, column_references, parse_filter
 from lakehouse_offload.formats.delta.source import DeltaFileTask, DeltaSource, reading_log
 from lakehouse_offload.formats.delta.writer import reloaded
-from lakehouse_offload.model.columns import Column, child_fields, columns_by_name
+from lakehouse_offload.model.columns import Column, Path, child_fields, columns_by_name
 from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate
 from lakehouse_offload.model.statistics import simplify
 from lakehouse_offload.scan.plan.footer import open_parquet_file
@@ -44,13 +44,35 @@ def require_safe_for_deltalake(
 
 def unprunable(table: deltalake.DeltaTable, predicate: str | None) -> str | None:
     """Hide a test of floats from deltalake's skipping of files, whose bounds leave out NaN."""
-    leaves = leaves_of(columns_by_name(pa.schema(table.schema().to_arrow())))
-    floats = {leaf.name.lower() for *_, leaf in leaves if pa.types.is_floating(leaf.type)}
+    floats = {path[-1] for path in _float_paths(table)}
     if isinstance(predicate, str) and any(
         re.search(rf"(?<!\w){re.escape(name)}(?!\w)", predicate.lower()) for name in floats
     ):
         return f"CASE WHEN ({predicate.rstrip('; ')}\n) THEN 1 ELSE 0 END = 1"
     return predicate
+
+
+def unprunable_join(table: deltalake.DeltaTable, predicate: str, alias: str | None) -> str:
+    """Do the same for a merge. Only the columns are hidden, so that equalities stay hash joins."""
+    paths = _float_paths(table)
+    if not paths or not isinstance(predicate, str):
+        return predicate
+    if alias:
+        paths |= {(str(alias).strip('"`').lower(), *path) for path in paths}
+    for start, end, path in reversed(column_references(predicate)):
+        if tuple(map(str.lower, path)) in paths:
+            name = predicate[start:end]
+            predicate = f"{predicate[:start]}nanvl({name}, {name}){predicate[end:]}"
+    return predicate
+
+
+def _float_paths(table: deltalake.DeltaTable) -> set[Path]:
+    """Return them in lower case."""
+    return {
+        tuple(column.name.lower() for column in lineage)
+        for lineage in leaves_of(columns_by_name(pa.schema(table.schema().to_arrow())))
+        if pa.types.is_floating(lineage[-1].type)
+    }
 
 
 def require_restorable(
