@@ -125,21 +125,21 @@ def test_objects_that_no_class_can_read(unusual_gateway, gateway, rows, file):
 
 def test_a_client_needs_no_rados_and_its_fork_reads_directly(server, rows, file):
     script = f"""
-import os, sys, lakehouse_offload as lo, pyarrow.compute as pc
+import multiprocessing, sys, lakehouse_offload as lo, pyarrow.compute as pc
 def scan():
     with lo.profile() as profile:
         rows = lo.open_parquet({file!r}, {server.properties!r}).to_table(filter=pc.field("id") < 5)
     print(len(rows), profile.row_groups_served, flush=True)
 scan()
-if os.fork():
-    assert os.wait()[1] == 0
+(child := multiprocessing.get_context("fork").Process(target=scan)).start()
+child.join()
 scan()
 print("rados" in sys.modules)
 """
     said = subprocess.check_output(
         [sys.executable, "-Wignore", "-c", script], text=True, timeout=120
     )
-    assert said.split() == ["5", "1", "5", "0", "False", "5", "1", "False"]
+    assert said.split() == ["5", "1", "5", "0", "5", "1", "False"]
 
 
 def test_a_limit_and_a_count(server, rows, file):

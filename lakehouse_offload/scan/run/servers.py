@@ -1,6 +1,5 @@
 """The client's connections to scan servers: which one to ask, and what to do when it fails."""
 
-import ctypes
 import hashlib
 import json
 import os
@@ -34,8 +33,7 @@ _DOCTOR = "run `lakehouse-offload doctor`"
 
 _clients: dict[tuple[str, str | None], Any] = {}
 _avoided_until: dict[str, float] = {}
-_open_streams: dict[int, list[Any]] = {}
-_has_used_grpc = _is_fork_of_user = False
+_grpc_owner: dict[str, int] = {}
 
 Reply = tuple[Fields, memoryview, int]
 """Its fields, its body and its size."""
@@ -104,7 +102,6 @@ def call(address: str, ticket: bytes, settings: Settings) -> Generator[Reply, No
             messages.put(None)
 
     thread = threading.Thread(target=receive, name="lakehouse-offload-server", daemon=True)
-    _open_streams[id(streams)] = streams
     thread.start()
     pause = _RETRY_AFTER_SECONDS
     try:
@@ -123,7 +120,7 @@ def call(address: str, ticket: bytes, settings: Settings) -> Generator[Reply, No
         pass
     finally:
         abandoned.set()
-        if _open_streams.pop(id(streams), None) is not None:
+        if _owns_grpc():
             for stream in streams:
                 stream.cancel()
             with suppress(queue.Empty):
@@ -136,16 +133,20 @@ def call(address: str, ticket: bytes, settings: Settings) -> Generator[Reply, No
     raise unreachable()
 
 
+def _owns_grpc() -> bool:
+    """gRPC's threads are in the process that first used it, and not in that process's forks."""
+    return _grpc_owner.setdefault("pid", os.getpid()) == os.getpid()
+
+
 def _client(address: str, settings: Settings) -> Any:
     from pyarrow import flight
 
-    global _has_used_grpc
-    if _is_fork_of_user:
+    if not _owns_grpc():
         raise NotOffloadableError(
             "gRPC does not work in a fork of a process that has used it",
             "start processes with the method `spawn` or `forkserver`",
         )
-    key, _has_used_grpc = (address, settings.server_ca), True
+    key = address, settings.server_ca
     if (client := _clients.get(key)) is None:
         try:
             roots = Path(key[1]).expanduser().read_bytes() if key[1] else None
@@ -156,14 +157,3 @@ def _client(address: str, settings: Settings) -> Any:
         )
         client = _clients.setdefault(key, client)
     return client
-
-
-def _forget_after_fork() -> None:
-    """A child crashes if it uses or frees its parent's gRPC objects, even as it exits."""
-    global _is_fork_of_user
-    _is_fork_of_user = _has_used_grpc
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_clients.values(), *_open_streams.values()]))
-    _open_streams.clear()
-
-
-os.register_at_fork(after_in_child=_forget_after_fork)
