@@ -16,24 +16,27 @@ from lakehouse_offload.scan.run.executor import Scan
 from tests.sides import Osds
 
 COUNT = 120
-# These have too many states for a DFA, so each takes about a millisecond a row.
+# These have too many states for a DFA, so together they take some 20 microseconds a byte.
 PATTERNS = [f"[a-d].{{{gap}}}[a-d].{{40}}[xyz]".encode() for gap in range(30, 54)]
 SLOW = any_of(Matches(("text",), pattern) for pattern in PATTERNS)
 IS_SLOW_MATCH = passes(SLOW, {("text",): ColumnRef(pa.string(), ("text",))})
 
 
-@pytest.fixture
-def source(cluster, tmp_path):
+def placed(cluster, folder, count, length):
     """Every third row matches."""
-    noise = "".join(np.random.default_rng(1).choice(list("abcdefgh "), 4000))
-    texts = [f"{n} {noise}{'' if n % 3 else 'a' * 100 + 'x'}" for n in range(COUNT)]
-    pq.write_table(pa.table({"id": range(COUNT), "text": texts}), tmp_path / "rows.parquet")
+    letters = np.random.default_rng(1).choice(np.frombuffer(b"abcdefgh ", "u1"), (count, length))
+    texts = [
+        row.tobytes().decode() + ("" if n % 3 else "a" * 100 + "x") for n, row in enumerate(letters)
+    ]
+    pq.write_table(pa.table({"id": range(count), "text": texts}), folder / "rows.parquet")
     osds = Osds(cluster)
-    return osds.place(lo.open_parquet(tmp_path, osds.properties)).source
+    return osds.place(lo.open_parquet(folder, osds.properties)).source
 
 
-@pytest.fixture(autouse=True)
-def in_several_calls(source, monkeypatch):
+@pytest.fixture
+def source(cluster, tmp_path, monkeypatch):
+    """Rows whose scan must have taken several calls."""
+    source = placed(cluster, tmp_path, COUNT, 300)
     execute, statuses = Connection.execute, []
 
     def noted(*arguments):
@@ -42,7 +45,7 @@ def in_several_calls(source, monkeypatch):
         return reply
 
     monkeypatch.setattr(Connection, "execute", noted)
-    yield
+    yield source
     assert set(statuses) - {"Busy"} == {"More", "Done"}
 
 
@@ -51,6 +54,12 @@ def test_a_slow_filter(source):
     predicate = all_of([Compare(("id",), ">", 5), SLOW])
     found = Scan(source, source.columns[:1], predicate).to_table()
     assert found["id"].to_pylist() == list(range(6, COUNT, 3))
+
+
+def test_work_for_minutes_is_left_to_the_client(cluster, tmp_path):
+    source = placed(cluster, tmp_path, 2000, 4000)
+    with pytest.raises(lo.NotOffloadableError, match="past a limit"):
+        Scan(source, (), SLOW).count()
 
 
 def test_a_slow_group_key(source):

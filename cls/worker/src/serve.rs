@@ -9,6 +9,10 @@ use rustix::time::{ClockId, clock_gettime};
 
 /// The call holds a placement group's lock, so after this it hands back a cursor.
 const TIME_SLICE: Duration = Duration::from_millis(200);
+/// A row group that would take more processor time than this is left to the client. That is
+/// judged only by a call that has had enough time to show its speed.
+const MAX_ROW_GROUP_MICROS: u64 = 10_000_000;
+const TELLING_MICROS: u64 = 80_000;
 const MAX_ROWS: u64 = 4 << 20;
 const MAX_MESSAGE_CHARS: usize = 500;
 const HEADER_ROOM: usize = 4096;
@@ -38,7 +42,7 @@ fn scan(request: &[u8], input: &mut dyn Input) -> Result<(Reply, Vec<u8>)> {
     if select::is_request(request) {
         return Ok((Reply::new(Status::Done, ""), select::run(request, input)?));
     }
-    let deadline = Instant::now() + TIME_SLICE;
+    let (deadline, cpu_before) = (Instant::now() + TIME_SLICE, cpu_micros());
     let Some(mut lacking) = Request::needs_of(request)? else {
         return Ok(announcement(Status::WrongVersion, ""));
     };
@@ -74,6 +78,16 @@ fn scan(request: &[u8], input: &mut dyn Input) -> Result<(Reply, Vec<u8>)> {
         return Err(Error::TooLarge("a row"));
     }
     let next_row = scan.next_row().unwrap_or(request.end_row);
+    let (spent, rows_done) =
+        (cpu_micros() - cpu_before, next_row.saturating_sub(request.first_row));
+    let calls_left = asked_end.saturating_sub(next_row) / rows_done.max(1);
+    let is_cut_by_time = payload.len() < request.max_reply_bytes as usize && rows_done < MAX_ROWS;
+    if is_cut_by_time
+        && spent > TELLING_MICROS
+        && spent.saturating_mul(calls_left) > MAX_ROW_GROUP_MICROS
+    {
+        return Err(Error::TooLarge("the work on this row group"));
+    }
     let status = if next_row < asked_end { Status::More } else { Status::Done };
     let unpacked_bytes = unpacked_bytes as u32;
     Ok((Reply { next_row, unpacked_bytes, ..Reply::new(status, "") }, payload))
