@@ -3,6 +3,7 @@
 The rule for a single test is native (`cls/python/src/bounds.rs`), since each row group needs it.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -97,12 +98,17 @@ def residual(predicate: Predicate, verdicts: Iterator[Verdict]) -> Predicate:
 
 def estimate_selectivity(predicate: Predicate, bounds_of: BoundsLookup) -> float:
     """Guess the share of rows that match, taking values as uniform and columns as independent."""
-    if isinstance(predicate, And | Or):
-        rest = 1.0
-        for term in predicate.terms:
+    if isinstance(predicate, Or):
+        return 1 - math.prod(1 - estimate_selectivity(one, bounds_of) for one in predicate.terms)
+    if isinstance(predicate, And):
+        # The two ends of a range are not independent.
+        shares: dict[object, float] = {}
+        for number, term in enumerate(predicate.terms):
             share = estimate_selectivity(term, bounds_of)
-            rest *= share if isinstance(predicate, And) else 1 - share
-        return rest if isinstance(predicate, And) else 1 - rest
+            key = term.path if isinstance(term, Compare) else number
+            other = shares.get(key, 1.0)
+            shares[key] = share + other - 1 if share + other > 1 else share * other
+        return math.prod(shares.values())
     guess = (
         _share_in_range(predicate, bounds_of(predicate.path))
         if isinstance(predicate, Test)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.benchmarks.network import bytes_moved
+from tests.benchmarks.network import bytes_moved, bytes_sent
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Measurement:
     busiest_osd_cpu: float
     bytes: float
     peak_memory: float
+    bytes_sent: float
+    """The part of `bytes` that the client sent."""
 
     @property
     def total_cpu(self):
@@ -41,14 +43,15 @@ def measure(cluster, work):
     daemons = cluster.processes()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak of resident memory
     before = {name: _cpu_with_children(process) for name, process in daemons.items()}
+    sent = bytes_sent()
     moved, cpu, started = bytes_moved(), time.process_time(), time.perf_counter()
     result = work()
     wall, cpu = time.perf_counter() - started, time.process_time() - cpu
-    moved = bytes_moved() - moved
+    moved, sent = bytes_moved() - moved, bytes_sent() - sent
     used = {name: _cpu_with_children(process) - before[name] for name, process in daemons.items()}
     cpu += used.pop("fuse", 0)
     busiest = max(seconds for name, seconds in used.items() if name.startswith("osd."))
-    return result, Measurement(wall, cpu, sum(used.values()), busiest, moved, _peak_memory())
+    return result, Measurement(wall, cpu, sum(used.values()), busiest, moved, _peak_memory(), sent)
 
 
 def _cpu_with_children(process: psutil.Process):

@@ -70,11 +70,19 @@ class Network:
 
 
 def bytes_moved():
-    """What the kernel has counted on the client's end of the link, both ways and with headers."""
+    """What the kernel has counted both ways on the client's end of the link, headers included."""
+    return sum(_received_and_sent())
+
+
+def bytes_sent():
+    return _received_and_sent()[1]
+
+
+def _received_and_sent():
     for line in Path("/proc/thread-self/net/dev").read_text().splitlines():
         device, _, counters = line.partition(":")
         if device.strip() == "wire":
-            return int(counters.split()[0]) + int(counters.split()[8])
+            return int(counters.split()[0]), int(counters.split()[8])
     raise RuntimeError("not in the benchmark's client namespace")
 
 

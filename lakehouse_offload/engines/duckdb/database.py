@@ -106,8 +106,8 @@ class Database:
         self._connection.begin()
         try:
             yield
-            for name in self._inputs if keeps_changes else ():
-                self._connection.execute(f"DROP VIEW {name}")
+            for kind_and_name in self._inputs if keeps_changes else ():
+                self._connection.execute(f"DROP {kind_and_name}")
         except BaseException:
             keeps_changes = False
             raise
@@ -164,25 +164,32 @@ class Database:
             raise UnrecognisedError("DuckDB gives no plan for it")
         return plans[0]
 
-    def add_input(self, name: str, rows: Any, likely_rows: float | None) -> None:
-        """Name Arrow data until the transaction ends.
-
-        DuckDB knows the size of a table, but takes a stream for one row and would join by that.
-        So a stream is united with a product that looks like `likely_rows` rows, and is empty.
-        """
+    def add_input(self, name: str, rows: Any) -> None:
+        """Name Arrow data until the transaction ends. DuckDB knows the size of a table."""
         with _translated():
-            self._inputs.append(name)
-            if likely_rows is None:
-                self._connection.register(name, rows)
-                return
-            self._inputs += [f"{name}_all", f"{name}_none"]
-            self._connection.register(f"{name}_all", rows)
-            self._connection.register(f"{name}_none", pa.schema(rows).empty_table())
-            self._connection.execute(
-                f"CREATE TEMP VIEW {name} AS FROM {name}_all UNION ALL "
-                "SELECT CASE WHEN numbers.range < 0 THEN COLUMNS(nothing.*) END "
-                f"FROM range({int(likely_rows)}) numbers, {name}_none nothing"
-            )
+            self._connection.register(name, rows)
+        self._inputs.append(f"VIEW {name}")
+
+    def load_input(self, name: str, rows: pa.Table) -> None:
+        """Copy a table into DuckDB, which then also knows its bounds and distinct values."""
+        self.add_input(f"{name}_all", rows)
+        self._create("TABLE", name, f"FROM {name}_all")
+
+    def add_sized_input(self, name: str, stream: Any, likely_rows: float) -> None:
+        """DuckDB takes a stream for one row, and would order joins by that. So it is united with
+        a product that looks like `likely_rows` rows, and is empty."""
+        self.add_input(f"{name}_all", stream)
+        self.add_input(f"{name}_none", _EmptyStream(pa.schema(stream)))
+        product = (
+            "SELECT CASE WHEN numbers.range < 0 THEN COLUMNS(nothing.*) END "
+            f"FROM range({int(likely_rows) + 1}) numbers, {name}_none nothing"
+        )
+        self._create("VIEW", name, f"FROM {name}_all UNION ALL {product}")
+
+    def _create(self, kind: str, name: str, query: str) -> None:
+        with _translated():
+            self._connection.execute(f"CREATE TEMP {kind} {name} AS {query}")
+        self._inputs.append(f"{kind} {name}")
 
     def run_rewritten(self, query: str, streams: bool) -> Generator[pa.Table, None, None]:
         with _translated():
@@ -264,6 +271,19 @@ class Database:
             return tuple(self._connection.execute(query, texts).fetchall()[0])
         except duckdb.Error as error:
             raise UnrecognisedError("DuckDB cannot serialise it") from error
+
+
+class _EmptyStream:
+    """DuckDB takes it for one row, where it would know that an empty table has none."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._schema = schema
+
+    def __arrow_c_schema__(self) -> object:
+        return self._schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return pa.RecordBatchReader.from_batches(self._schema, []).__arrow_c_stream__()
 
 
 _templates: dict[str, Node] = {}

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from lakehouse_offload.engines.duckdb.reads import TableRead
 from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.predicate import Holds, Predicate, all_of, conjuncts
 from lakehouse_offload.model.statistics import BoundsLookup, estimate_selectivity
 from lakehouse_offload.model.values import is_bytes
 from lakehouse_offload.scan.plan.planning import file_bounds, live_files
@@ -33,7 +34,7 @@ class Estimate:
             self._bounds.append(bounds := file_bounds(file.task))
             rows = file.task.row_count or file.task.size_bytes / _STORED_ROW_BYTES
             self.stored_rows += rows
-            self.matching_rows += rows * estimate_selectivity(file.predicate, bounds)
+            self.matching_rows += rows * _selectivity(file.predicate, bounds)
             self.row_groups += math.ceil(file.task.size_bytes / _ROW_GROUP_BYTES)
 
     def rows(self, share: float = 1.0) -> float:
@@ -56,6 +57,13 @@ class Estimate:
                 return None
         is_countable = lowers and 0 <= max(uppers) - min(lowers) < 2**62
         return range(min(lowers), max(uppers) + 1) if is_countable else None
+
+
+def _selectivity(predicate: Predicate, bounds_of: BoundsLookup) -> float:
+    """A table that is taken for small is read too early, so a computed test counts for little."""
+    tests = [term for term in conjuncts(predicate) if not isinstance(term, Holds)]
+    computed = len(conjuncts(predicate)) - len(tests)
+    return estimate_selectivity(all_of(tests), bounds_of) * 0.5**computed
 
 
 def row_bytes(columns: Iterable[Column]) -> int:

@@ -75,7 +75,8 @@ class Fetcher:
     def _rank(self, mark: int) -> float:
         if self._reads[mark].source is None:
             return 0
-        return self._bytes(mark) * (1 if self._is_filtered(mark) else _UNFILTERED_DELAY)
+        cost = self._bytes(mark) + self._estimates[mark].stored_rows * _STORED_ROW_BYTES / 4
+        return cost * (1 if self._is_filtered(mark) else _UNFILTERED_DELAY)
 
     def _may_pay(self, origin: Key, target: Key) -> bool:
         """Finding a row's key costs about what receiving a byte does."""
@@ -83,7 +84,7 @@ class Fetcher:
         return target.mark in self._waiting and rows < self._bytes(target.mark)
 
     def _choose_filters(self, mark: int) -> None:
-        """Send each test that saves more than its own size, the strongest first."""
+        """Send each test that saves well over its own size, the strongest first."""
         read, share = self._reads[mark], self._guessed_shares[mark]
         for keys in sorted(self._keys[mark].values(), key=lambda keys: keys.share):
             origin, count = " and ".join(keys.origins), len(keys.values)
@@ -93,7 +94,7 @@ class Fetcher:
                 test = keys.best_test(before)
                 is_free = test.sent_bytes < _FREE_BYTES * self._estimates[mark].row_groups
                 saved = before * (1 - test.share)
-                if test.share < _WEAKEST_SHARE and (is_free or test.sent_bytes < saved):
+                if test.share < _WEAKEST_SHARE and (is_free or 2 * test.sent_bytes < saved):
                     found = KeyFilter(origin, test.build(), count, test.form)
                     share *= test.share
                 else:
@@ -113,20 +114,27 @@ class Fetcher:
             # A read that is about to be narrowed is better off waiting.
             origins = {origin.mark for origin, target in self._joins if target.mark == mark}
             is_early = any(self._is_filtered(one) for one in origins & set(self._waiting))
+            # The keys of a shared scan are those of all its reads.
+            gives_keys = any(
+                origin.mark in (*marks, mark) and target.mark in self._waiting
+                for origin, target in self._joins
+            )
+            if is_early or (gives_keys and self._rows_wanted(mark) != self._rows_wanted(first)):
+                continue
             apart = self._scan_cost(marks) + self._scan_cost([mark])
-            if not is_early and self._scan_cost([*marks, mark]) < apart:
+            if self._scan_cost([*marks, mark]) < apart:
                 marks.append(mark)
         return marks
+
+    def _rows_wanted(self, mark: int) -> object:
+        """Reads with one filter, and as many keys for the same columns, likely want the same."""
+        strong = (keys for keys in self._keys[mark].values() if keys.share < _WEAKEST_SHARE)
+        return self._reads[mark].predicate, frozenset((k.path, len(k.values)) for k in strong)
 
     def _scan_cost(self, marks: Sequence[int]) -> float:
         columns = _union([self._reads[mark] for mark in marks])
         stored = max(self._estimates[mark].stored_rows for mark in marks)
-        # Reads with one filter and as many keys from the same columns likely want the same rows.
-        wanted: dict[object, float] = {}
-        for mark in marks:
-            counts = frozenset((path, len(keys.values)) for path, keys in self._keys[mark].items())
-            rows = self._estimates[mark].rows(self._share(mark))
-            wanted[self._reads[mark].predicate, counts] = rows
+        wanted = {self._rows_wanted(m): self._estimates[m].rows(self._share(m)) for m in marks}
         rows = min(sum(wanted.values()), stored)
         size = rows * row_bytes(columns)
         is_possible = len({column.name for column in columns}) == len(columns)

@@ -1,5 +1,6 @@
 """Turns the join keys of a table that has been read into the smallest test for another table."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,12 +14,13 @@ from lakehouse_offload.engines.duckdb.estimates import Estimate
 from lakehouse_offload.engines.duckdb.expressions import Field
 from lakehouse_offload.engines.duckdb.reads import TableRead
 from lakehouse_offload.model.columns import Path
-from lakehouse_offload.model.predicate import MayBeIn, Predicate, all_of, any_of
+from lakehouse_offload.model.predicate import InBitmap, MayBeIn, Predicate, all_of, any_of
 from lakehouse_offload.model.values import compare, is_bytes, is_in, storage_type, to_values
 from lakehouse_offload.scan.run.executor import Scan
 
 MAX_EXACT_KEYS = 1024
 _MAX_SORTED_KEYS = 100_000
+_MAX_BITS = 64 << 20
 _MAX_RANGES = 4
 _MAX_REQUEST_BYTES = 512 << 10
 _BLOOM_BYTES_PER_KEY = 2
@@ -39,6 +41,8 @@ def distinct_keys(read: TableRead, path: Path) -> pa.Array:
             array = array.storage
         arrays.append(array.cast(pa.large_binary()) if is_bytes(array.type) else array)
     keys = pa.chunked_array(arrays).unique().drop_null() if arrays else pa.array([], pa.int64())
+    if pa.types.is_temporal(keys.type):
+        keys = keys.view(pa.int32() if keys.type.bit_width == 32 else pa.int64())
     is_integer = pa.types.is_integer(keys.type) and keys.type != pa.uint64()
     return keys.cast(pa.int64()) if is_integer else keys
 
@@ -94,18 +98,30 @@ class Keys:
         if spread == count:
             return [KeyTest("a range", 0, share, self._range)]
         tests = [KeyTest("a range", 0, min(max(covered, share), 1), self._range)]
-        if self.values.type == pa.int64() and count > 64 and len(self._runs) <= _MAX_RANGES:
+        if self._is_int64 and count > 64 and len(self._runs) <= _MAX_RANGES:
             return [KeyTest("ranges", 0, share, self._ranges)]
         width = getattr(storage_type(self._type), "byte_width", 0) if spread else 0
         listed = count * width or self.values.nbytes
         hashed = count * _BLOOM_BYTES_PER_KEY
-        if count <= MAX_EXACT_KEYS and listed * calls <= _SMALL_BYTES:
-            return [KeyTest("an exact set", listed * calls, share, self._exact_set)]
-        if hashed <= _MAX_REQUEST_BYTES:
+        if count <= MAX_EXACT_KEYS:
+            tests.append(KeyTest("an exact set", listed * calls, share, self._exact_set))
+        elif hashed <= _MAX_REQUEST_BYTES:
             tests.append(KeyTest("a Bloom filter", hashed * calls, share + 0.005, self._bloom))
-        if count <= _MAX_SORTED_KEYS and hashed * calls > _SMALL_BYTES:
-            tests.append(KeyTest("an exact set", listed * self._overlap, share, self._exact_set))
+        is_dense = spread and spread <= _MAX_BITS and self._is_int64
+        mapped = spread / 8 if spread and is_dense else math.inf
+        # A set and a bitmap are cut to each row group's bounds, which pays if the table is sorted.
+        sends = calls if min(hashed, mapped) * calls <= _SMALL_BYTES else self._overlap
+        if mapped * sends <= _MAX_REQUEST_BYTES * calls:
+            tests.append(KeyTest("a bitmap", mapped * sends, share, self._bitmap))
+        if sends < calls and count <= _MAX_SORTED_KEYS:
+            tests.append(KeyTest("an exact set", listed * sends, share, self._exact_set))
         return tests
+
+    @property
+    def _is_int64(self) -> bool:
+        kind = storage_type(self._type)
+        is_whole = pa.types.is_signed_integer(kind) or pa.types.is_temporal(kind)
+        return bool(is_whole and self.values.type == pa.int64())
 
     @cached_property
     def _ends(self) -> tuple[int, int] | tuple[bytes, bytes]:
@@ -142,6 +158,13 @@ class Keys:
 
     def _ranges(self) -> Predicate:
         return any_of(self._between(*run) for run in self._runs.tolist())
+
+    def _bitmap(self) -> Predicate:
+        values = self.values.to_numpy()
+        first = int(values.min())
+        flags = np.zeros(int(values.max()) - first + 1, bool)
+        flags[values - first] = True
+        return InBitmap(self.path, first, np.packbits(flags, bitorder="little").tobytes())
 
     def _bloom(self) -> Predicate:
         bits = _native.bloom_filter(pa.record_batch([self.values], names=[""]))

@@ -18,7 +18,7 @@ from lakehouse_offload.engines.duckdb.plan import QueryPlan
 from lakehouse_offload.engines.duckdb.reads import TableRead
 from lakehouse_offload.engines.duckdb.session import Session
 from lakehouse_offload.engines.duckdb.statements import Statement, split
-from lakehouse_offload.engines.duckdb.streams import Stream
+from lakehouse_offload.engines.duckdb.streams import Stream, hand_over
 from lakehouse_offload.engines.duckdb.syntax import Syntax
 from lakehouse_offload.engines.duckdb.tables import Table
 from lakehouse_offload.errors import InvalidInputError, OffloadError, OutOfRangeError
@@ -148,10 +148,7 @@ class Query:
             elif not step.only_explain:
                 for read in self._reads:
                     fix_tested_columns([read])
-            for read, stream in zip(self._reads, streams, strict=True):
-                rows = stream if read.held is None else stream.to_table()
-                size = read.likely_rows if plan.has_joins and read.held is None else None
-                database.add_input(read.reference.stream_name, rows, size)
+            hand_over(database, streams, plan.has_joins)
             try:
                 yield from database.run_rewritten(step.around(text), step.streams)
                 return

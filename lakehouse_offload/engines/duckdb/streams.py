@@ -1,11 +1,34 @@
 """Hands a read to DuckDB as an Arrow stream. DuckDB pushes nothing into one of those."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from functools import cache, partial
 
 import pyarrow as pa
 
+from lakehouse_offload.engines.duckdb.database import Database
 from lakehouse_offload.engines.duckdb.reads import TableRead
+
+
+# Statistics cost a copy. They pay where several tables can be joined in a bad order.
+_FEWEST_INPUTS = 3
+_FEWEST_ROWS = 200_000
+_MAX_LOADED_VALUES = 600_000
+
+
+def hand_over(database: Database, streams: Sequence["Stream"], has_joins: bool) -> None:
+    """Give DuckDB the rows of each read, and as much knowledge of them as is worth its cost."""
+    rows = sum(stream.read.likely_rows or 0 for stream in streams)
+    needs_statistics = len(streams) >= _FEWEST_INPUTS and rows >= _FEWEST_ROWS
+    for stream in streams:
+        read, name = stream.read, stream.read.reference.stream_name
+        if read.held is not None:
+            table = stream.to_table()
+            is_loaded = needs_statistics and len(table) * table.num_columns <= _MAX_LOADED_VALUES
+            (database.load_input if is_loaded else database.add_input)(name, table)
+        elif has_joins:
+            database.add_sized_input(name, stream, read.likely_rows or 0)
+        else:
+            database.add_input(name, stream)
 
 
 class Stream:
@@ -13,7 +36,7 @@ class Stream:
     DuckDB may read it more than once."""
 
     def __init__(self, read: TableRead) -> None:
-        self._read = read
+        self.read = read
         self.failure: BaseException | None = None
         """What stopped the read, of which DuckDB passes on only the text."""
         partials = read.grouping.partials if read.grouping else []
@@ -34,10 +57,10 @@ class Stream:
         for run in self._runs:
             if not run.gi_running:  # type: ignore[attr-defined]
                 run.close()
-        self._read.held = self._read.begun = None
+        self.read.held = self.read.begun = None
 
     def _batches(self) -> Generator[pa.RecordBatch, None, None]:
-        read = self._read
+        read = self.read
         positions = {name: position for position, name in enumerate(read.names)}
         partials = read.grouping.partials if read.grouping else []
         places = [
@@ -64,7 +87,7 @@ class Stream:
             raise
 
     def _repeated(self, name: str, count: int) -> pa.Array:
-        fixed = self._read.fixed
+        fixed = self.read.fixed
         while len(fixed[name]) < count:
             fixed[name] = pa.concat_arrays([fixed[name]] * 2)
         return fixed[name].slice(0, count)
