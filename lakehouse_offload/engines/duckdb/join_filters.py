@@ -18,6 +18,8 @@ from lakehouse_offload.model.predicate import InBitmap, MayBeIn, Predicate, all_
 from lakehouse_offload.model.values import compare, is_bytes, is_in, storage_type, to_values
 from lakehouse_offload.scan.run.executor import Scan
 
+# These always go as a set, which also prunes partitions by hash.
+_FEW_KEYS = 64
 MAX_EXACT_KEYS = 1024
 _MAX_SORTED_KEYS = 100_000
 _MAX_BITS = 64 << 20
@@ -97,8 +99,10 @@ class Keys:
         covered = spread / len(self._span) if spread and self._span else 1.0
         if spread == count:
             return [KeyTest("a range", 0, share, self._range)]
+        if count <= _FEW_KEYS:
+            return [KeyTest("an exact set", 0, share, self._exact_set)]
         tests = [KeyTest("a range", 0, min(max(covered, share), 1), self._range)]
-        if self._is_int64 and count > 64 and len(self._runs) <= _MAX_RANGES:
+        if self._is_int64 and len(self._runs) <= _MAX_RANGES:
             return [KeyTest("ranges", 0, share, self._ranges)]
         width = getattr(storage_type(self._type), "byte_width", 0) if spread else 0
         listed = count * width or self.values.nbytes

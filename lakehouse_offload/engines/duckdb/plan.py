@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 import pyarrow as pa
 
@@ -70,6 +71,8 @@ class _Lineage:
     """Dropping rows by their value in one of these only drops the results with that value."""
     sources: tuple[tuple[Access, str], ...] = ()
     """The columns that must be read if this one is used."""
+    joins: tuple[tuple[Key, Key], ...] = ()
+    """For the result of `IN (subquery)`, the joins that hold if a filter asks for it."""
 
 
 _COMPUTED = _Lineage()
@@ -115,6 +118,8 @@ class QueryPlan:
             computed = node["expressions"]
             if kind == "FILTER":
                 _use(below, computed)
+                for condition in computed:
+                    self.joins |= dict.fromkeys(_lineage(condition, below).joins)
                 return _mapped(below, node["projection_map"])
             _use(below, [one for one in computed if one["expression_class"] != "BOUND_REF"])
             return [_lineage(one, below) for one in computed]
@@ -156,6 +161,7 @@ class QueryPlan:
     def _join(self, node: Node, inputs: Sequence[_Columns]) -> _Columns:
         kind = node["join_type"]
         equal: dict[int, _Lineage] = {}
+        joins: list[tuple[Key, Key]] = []
         for condition in node["conditions"]:
             if condition["right"]:
                 _use(inputs[0], [condition["left"]])
@@ -167,14 +173,15 @@ class QueryPlan:
                     _lineage(condition["left"], inputs[0]),
                     _lineage(condition["right"], inputs[1]),
                 )
-                for side in _MATCHED_SIDES.get(kind, ()):
-                    origins, targets = ends[1 - side].origins, ends[side].targets
-                    self.joins |= {(one, other): None for one in origins for other in targets}
+                for side in _MATCHED_SIDES.get("SEMI" if kind == "MARK" else kind, ()):
+                    joins += product(ends[1 - side].origins, ends[side].targets)
                 if kind == "INNER":
                     merged = _Lineage(
                         ends[0].origins | ends[1].origins, ends[0].targets | ends[1].targets
                     )
                     equal |= {id(end): merged for end in ends if end.origins or end.targets}
+        if kind != "MARK":
+            self.joins |= dict.fromkeys(joins)
         if None in inputs:
             for columns in inputs:
                 _use(columns)
@@ -187,7 +194,7 @@ class QueryPlan:
         if left is None or kind in ("SEMI", "ANTI"):
             return left
         if kind == "MARK":
-            return [*left, _COMPUTED]
+            return [*left, _Lineage(joins=tuple(joins))]
         return left + right if right is not None and kind in _PAIRING_JOINS else None
 
 

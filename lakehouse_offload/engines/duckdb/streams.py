@@ -8,7 +8,6 @@ import pyarrow as pa
 from lakehouse_offload.engines.duckdb.database import Database
 from lakehouse_offload.engines.duckdb.reads import TableRead
 
-
 # Statistics cost a copy. They pay where several tables can be joined in a bad order.
 _FEWEST_INPUTS = 3
 _FEWEST_ROWS = 200_000

@@ -52,7 +52,7 @@ PUSHED = {
     "select id from t where shop in (select shop from shops where city = 'Rome')":
         "Join filter: shop in shops.shop (0 keys, as an exact set)",
     "select a.id from t a join t b on a.id = b.id where b.shop < 4":
-        "Join filter: id in b.id (1,715 keys, as a Bloom filter)",
+        "Join filter: id in b.id (1,715 keys, as a bitmap)",
     "select a.id from t a join t b on a.id = b.id where b.day < '2026-02-01'":
         "Join filter: id in b.id (1,240 keys, as a range)",
 }  # fmt: skip

@@ -1,0 +1,138 @@
+"""What is fetched for a query with joins, and what DuckDB is told of it."""
+
+import json
+
+import pyarrow as pa
+import pytest
+
+import lakehouse_offload as lo
+from lakehouse_offload.engines.duckdb import fetching, streams
+from tests.engines.sql.answers import Oracle, assert_same_answer, explained
+from tests.engines.tables import parquet_table
+
+IDS = range(40_000)
+ROWS = {
+    "sales": pa.table(
+        {
+            "id": IDS,
+            "item": [n * 7 % 3000 if n % 97 else None for n in IDS],
+            "sparse": [n * 10**9 for n in IDS],
+            "day": pa.array([n // 100 for n in IDS], pa.date32()),
+            "shop": pa.array([n // 10 % 20 for n in IDS], pa.int32()),
+            "price": pa.array([n % 500 if n % 11 else None for n in IDS]).cast(
+                pa.decimal128(21, 2)
+            ),
+            "note": [f"note {n * 31 % 40_009}" for n in IDS],
+        }
+    ),
+    "items": pa.table({"item": range(3000), "brand": [n % 10 for n in range(3000)]}),
+    "brands": pa.table({"brand": range(10), "name": list("abcdefghij")}),
+    "shops": pa.table({"shop": [*range(19), 3], "city": list("wxyz") * 5}),
+}
+CHAIN = "select id from sales join items using (item) join brands using (brand) where name = 'c'"
+FETCHED = {
+    CHAIN: ("Join filter: item in items.item (300 keys, as a bitmap)", 4300),
+    "select b.id from sales a join sales b using (sparse) where a.shop = 1": (
+        "Join filter: sparse in a.sparse (2,000 keys, as a Bloom filter)",
+        4300,
+    ),
+    "select b.id from sales a join sales b using (day) where a.id in (5, 39999)": (
+        "Join filter: day in a.day (2 keys, as an exact set)",
+        202,
+    ),
+    "select b.note from sales a join sales b using (id) where a.id < 90 or a.id > 39900": (
+        "Join filter: id in a.id (189 keys, as ranges)",
+        378,
+    ),
+    "select id from (select id, item from sales union all select -id, item from sales) "
+    "join items using (item) where brand = 2": ("Shared: one scan with sales", 4300),
+    "select id from sales where item = (select item from items where item = 7)": (
+        "Join filter: item in items.item (1 keys, as an exact set)",
+        20,
+    ),
+    "select id from sales s where item in (select item from items where brand = 1) "
+    "and price > (select min(brand) from brands where brand = s.shop)": (
+        "Join filter: item in items.item (300 keys, as a bitmap)",
+        4310,
+    ),
+    "select a.note from sales a join (select id from sales limit 39000) b using (id)": (
+        "Not pushed: 39,000 keys for id in sales.id, because they match nearly every row",
+        80_000,
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return Oracle(**ROWS)
+
+
+@pytest.fixture(scope="module")
+def tables(tmp_path_factory):
+    folder = tmp_path_factory.mktemp
+    return {name: parquet_table(rows, folder(name), None, 10_000) for name, rows in ROWS.items()}
+
+
+@pytest.mark.parametrize("query", FETCHED)
+def test_fetched(query, tables, oracle):
+    line, most_rows = FETCHED[query]
+    with lo.profile() as profile:
+        assert_same_answer(lo.sql(query, **tables), oracle.answer(query))
+    assert line in explained(query, **tables)
+    assert profile.rows <= most_rows
+
+
+def test_join_filters_in_the_osds(side, oracle, tmp_path_factory):
+    placed = {
+        name: side.place(
+            parquet_table(rows, tmp_path_factory.mktemp(name), side.properties, 10_000)
+        )
+        for name, rows in ROWS.items()
+    }
+    for query, (_, most_rows) in FETCHED.items():
+        with side.reading() as profile:
+            assert_same_answer(lo.sql(query, **placed), oracle.answer(query))
+        assert profile.rows <= most_rows
+
+
+@pytest.mark.parametrize(
+    ("rest", "fetched"),
+    [
+        ("note not like '%77%'", "id"),
+        ("note not like '%77%' and (shop <> 2 or price > 1)", "id"),
+        ("note not like '%77%' and (shop <> 2 or id > 9)", "id, shop"),
+        ("note not like '%77%' and hash(note) > 9", "id, note"),
+    ],
+)
+def test_a_column_that_is_only_tested_stays_in_storage(rest, fetched, tables, oracle):
+    query = f"select id from sales where {rest}"
+    assert_same_answer(lo.sql(query, **tables), oracle.answer(query))
+    assert f"Columns: {fetched}" in explained(query, **tables)
+
+
+@pytest.mark.parametrize("room", [0, 50_000, fetching.MAX_HELD_BYTES])
+def test_duckdb_knows_the_sizes_of_held_and_streamed_reads(room, shop, shop_oracle, monkeypatch):
+    monkeypatch.setattr(fetching, "MAX_HELD_BYTES", room)
+    monkeypatch.setattr(streams, "_FEWEST_ROWS", 0)
+    query = "from t a join t b using (id) join shops s on s.shop = b.shop where a.item like '%1'"
+    for text in (query, f"create table u as {query}; from u"):
+        expected = shop_oracle.answer(f"drop table if exists u; {text}")
+        assert_same_answer(lo.sql(text, **shop), expected)
+
+
+def test_a_large_stream_is_not_the_side_that_a_join_holds(tables, monkeypatch):
+    monkeypatch.setattr(fetching, "MAX_HELD_BYTES", 0)
+    plans, run = [], streams.Database.run_rewritten
+
+    def recording(database, query, streams):
+        (plan,) = run(database, f"explain (format json) {query}", streams)
+        plans.extend(json.loads(plan[1][0].as_py()))
+        return run(database, query, streams)
+
+    monkeypatch.setattr(streams.Database, "run_rewritten", recording)
+    for pair in ("sales join items", "items join sales"):
+        lo.sql(f"select note, brand from {pair} using (item)", **tables)
+        node = plans.pop()
+        while node["name"] != "HASH_JOIN":
+            (node,) = node["children"]
+        assert ["note" in json.dumps(side) for side in node["children"]] == [True, False]
