@@ -228,7 +228,7 @@ fn append<'a, O: ArrowNativeType>(
 ) {
     match strings.longest {
         ..=16 => append_blocks::<16, _>(&strings.data, spans, values, offsets),
-        ..=32 => append_blocks::<32, _>(&strings.data, spans, values, offsets),
+        17..=32 => append_blocks::<32, _>(&strings.data, spans, values, offsets),
         _ => append_blocks::<BLOCK, _>(&strings.data, spans, values, offsets),
     }
 }
