@@ -11,6 +11,7 @@ from typing import Literal as OneOf
 
 import pyarrow as pa
 
+from lakehouse_offload import _native
 from lakehouse_offload.filters.truth import UNKNOWN, UNTRANSLATED, Truth, both, either
 from lakehouse_offload.model.columns import Column, Path, find_column
 from lakehouse_offload.model.predicate import (
@@ -19,6 +20,7 @@ from lakehouse_offload.model.predicate import (
     In,
     IsNan,
     IsNull,
+    Matches,
     Predicate,
     StartsWith,
     all_of,
@@ -41,6 +43,7 @@ MIRRORED: dict[Comparison, Comparison] = {
 
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 NANOSECONDS_PER_DAY = 86_400 * 10**9
+_MAX_PATTERN_CHARS = 8000
 
 
 class FloatOrder(Enum):
@@ -119,6 +122,19 @@ class Operand:
     def starts_with(self, prefix: bytes) -> Truth:
         return Truth.of(StartsWith(self.path, prefix))
 
+    def ends_with(self, suffix: str) -> Truth:
+        return self.matches(literal_pattern(suffix) + "$")
+
+    def contains(self, part: str) -> Truth:
+        return self.matches(literal_pattern(part))
+
+    def matches(self, pattern: str | None) -> Truth:
+        """The pattern is in the syntax of Rust's `regex` crate, or None if it has no such form."""
+        if pattern is None or len(pattern) > _MAX_PATTERN_CHARS:
+            return UNTRANSLATED
+        is_taken = _native.takes_pattern(pattern.encode())
+        return Truth.of(Matches(self.path, pattern.encode())) if is_taken else UNTRANSLATED
+
     def like(self, pattern: str) -> Truth:
         """LIKE with backslash escapes: exact for a word or a prefix, else by its fixed start."""
         start = re.split(r"[%_\\]", pattern, maxsplit=1)[0]
@@ -175,6 +191,10 @@ class Translator(ABC):
         above = self.comparison(tested, ">=" if closed in ("both", "left") else ">", low)
         below = self.comparison(tested, "<=" if closed in ("both", "right") else "<", high)
         return both([above, below])
+
+
+def literal_pattern(text: str) -> str:
+    return "".join(c if c.isascii() and c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)
 
 
 def tick_nanoseconds(kind: pa.DataType) -> int:

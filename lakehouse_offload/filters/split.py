@@ -84,7 +84,7 @@ class FilteredScan:
         read = [*tested.values(), *others]
         names = [*tested, *(f"\0{number}" for number in range(len(others)))]
         positions = [read.index(column) for column in output]
-        plain = [_without_views(column) for column in read]
+        plain = [without_views(column) for column in read]
         scanned = Scan(self._source, plain, self.row_filter.predicate).batches()
         kept = residual.apply(batch.rename_columns(names) if others else batch for batch in scanned)
         schema = schema_of(output)
@@ -96,10 +96,10 @@ class FilteredScan:
         )
 
 
-def _without_views(column: Column) -> Column:
+def without_views(column: Column) -> Column:
     """pyarrow cannot pick rows from view arrays. `from_arrays` casts them back."""
     if column.children:
-        return column.with_children([_without_views(child) for child in column.children])
+        return column.with_children([without_views(child) for child in column.children])
     return replace(column, field=column.field.with_type(_PLAIN.get(column.type, column.type)))
 
 

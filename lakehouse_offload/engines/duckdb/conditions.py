@@ -1,28 +1,43 @@
-"""DuckDB's conditions as predicates. NaN is the greatest float there, and equals itself."""
+"""DuckDB's conditions as predicates, and its other expressions as the kernel's.
+
+NaN is the greatest float there, and equals itself.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import pyarrow as pa
 
-from lakehouse_offload import _native
-from lakehouse_offload.engines.duckdb import patterns
+from lakehouse_offload.engines.duckdb import patterns, scalars
 from lakehouse_offload.engines.duckdb.expressions import (
-    FLOATS,
-    INTEGERS,
     OTHER,
+    TEXTS,
     Call,
     Constant,
     Expression,
     Field,
     SqlType,
+    UnpushableError,
+    arrow_type,
+    type_of_column,
 )
+from lakehouse_offload.engines.duckdb.temporal import Temporal
+from lakehouse_offload.filters.computed import applied, as_value, compared, is_too_large
 from lakehouse_offload.filters.operands import MIRRORED, Comparison, FloatOrder, Operand
-from lakehouse_offload.filters.truth import UNTRANSLATED, Branch, Truth, both, either, opposite
+from lakehouse_offload.filters.truth import (
+    UNTRANSLATED,
+    Branch,
+    Truth,
+    both,
+    either,
+    opposite,
+    translate,
+)
 from lakehouse_offload.model import expression as kernel
-from lakehouse_offload.model.predicate import Holds, Matches
+from lakehouse_offload.model.columns import Path
+from lakehouse_offload.model.predicate import Holds
 from lakehouse_offload.model.values import Literal, storage_type
 
 _COMPARISONS: dict[str, Comparison] = {
@@ -42,131 +57,198 @@ _NEGATIONS = {
     "not_like_escape": "like_escape",
     "not_ilike_escape": "ilike_escape",
 }
+_BRANCHES = {"CONJUNCTION_AND": both, "CONJUNCTION_OR": either, "OPERATOR_NOT": opposite}
+_TESTS = {*_COMPARISONS, *_NEGATIONS, *_NEGATIONS.values(), *_BRANCHES, "COMPARE_BETWEEN", "isnan"}
 _MICROSECONDS_PER_DAY = 86_400 * 10**6
 # Beyond this lie only DuckDB's infinities, which a cast does not scale.
 _LAST_TIMESTAMP = 2**63 - 2
-_MAX_PATTERN_BYTES = 2000
+# The kernel repeats a computation's literal for each row of a batch.
+_MAX_LITERAL_BYTES = 2000
+_MAX_DEPTH = 48
+
+
+class Translator:
+    """For the expressions over one table."""
+
+    def __init__(self, time_zone: str) -> None:
+        self.refusals: list[str] = []
+        """Why parts of conditions were left untranslated."""
+        self._temporal = Temporal(self.value, time_zone)
+        self._values: dict[Expression, kernel.Expression | UnpushableError] = {}
+        self._columns: dict[Path, kernel.Expression] = {}
+        self._depth = 0
+
+    def condition(self, condition: Expression) -> Truth:
+        return translate(condition, self._read)
+
+    def value(self, expression: Expression) -> kernel.Expression:
+        """Raise `UnpushableError` unless the kernel gives DuckDB's value wherever it gives one."""
+        if expression not in self._values:
+            self._depth += 1
+            try:
+                found = self._computed(expression) if self._depth < _MAX_DEPTH else None
+                if self._depth >= _MAX_DEPTH or (found and is_too_large(found)):
+                    raise UnpushableError("an expression is too large")
+                if found is None or not _has_type(found, expression):
+                    raise UnpushableError(f"storage lacks {_described(expression)}")
+                self._values[expression] = found
+            except UnpushableError as refusal:
+                self._values[expression] = refusal
+            self._depth -= 1
+        if isinstance(known := self._values[expression], UnpushableError):
+            raise known.with_traceback(None)
+        return known
+
+    def boolean(self, condition: Expression, only_true: bool = False) -> kernel.Expression:
+        """With `only_true`, false and null may be confused."""
+        if not (truth := self.condition(condition)).exact:
+            raise UnpushableError(
+                self.refusals[-1] if self.refusals else "a condition is too large"
+            )
+        return as_value(truth, self._columns, only_true)
+
+    def _computed(self, expression: Expression) -> kernel.Expression | None:
+        if isinstance(expression, Field):
+            return self._column(expression)
+        if isinstance(expression, Constant):
+            value = expression.value
+            is_long = isinstance(value, bytes) and len(value) > _MAX_LITERAL_BYTES
+            is_large = isinstance(value, int) and abs(value) >= 10**38
+            return (
+                None
+                if is_long or is_large
+                else kernel.LiteralValue(arrow_type(expression.type), value)
+            )
+        if _is_test(expression):
+            return self.boolean(expression)
+        if expression.name in ("CASE_EXPR", "OPERATOR_COALESCE"):
+            kind, (*others, last) = arrow_type(expression.type), expression.arguments
+            if expression.name == "OPERATOR_COALESCE":
+                return replace(kernel.coalesce(*map(self.value, expression.arguments)), type=kind)
+            pairs = zip(others[::2], others[1::2], strict=True)
+            branches = [(self.boolean(when, True), self.value(then)) for when, then in pairs]
+            return replace(kernel.case(branches, self.value(last)), type=kind)
+        found = self._temporal.translated(expression)
+        for family in scalars.FAMILIES:
+            found = found or family(expression, self.value)
+        return found
+
+    def _column(self, field: Field) -> kernel.Expression:
+        column = kernel.ColumnRef(storage_type(field.arrow_type), field.path)
+        return self._columns.setdefault(field.path, column)
+
+    def _read(self, condition: Expression) -> Truth | Branch:
+        if isinstance(condition, Constant):
+            return Truth.constant(None if condition.value is None else bool(condition.value))
+        if isinstance(condition, Field):
+            return self._operand(condition).as_condition()
+        if combine := _BRANCHES.get(condition.name):
+            return Branch(combine, condition.arguments)
+        try:
+            if not _is_test(condition):
+                return Truth.of(Holds(self.value(condition)))
+            truth = self._test(_NEGATIONS.get(condition.name, condition.name), condition)
+            if not truth.exact:
+                raise UnpushableError(f"storage lacks {_described(condition)}")
+        except UnpushableError as refusal:
+            self.refusals.append(str(refusal))
+            return UNTRANSLATED
+        return ~truth if condition.name in _NEGATIONS else truth
+
+    def _test(self, name: str, call: Call) -> Truth:
+        (tested, *others), operator = call.arguments, _COMPARISONS.get(name)
+        if name == "OPERATOR_IS_NULL":
+            return applied(self._operand(tested).is_null(), self._stand_in(tested))
+        if operator and isinstance(tested, Constant):
+            tested, others, operator = others[0], [tested], MIRRORED[operator]
+        kinds = {"text" if one.type.name in TEXTS else one.type for one in call.arguments}
+        if OTHER in kinds or len(kinds) > 1:
+            return UNTRANSLATED
+        if operator:
+            return self._compare(tested, operator, others[0])
+        constants = [one for one in others if isinstance(one, Constant)]
+        match name, others:
+            case "COMPARE_BETWEEN", [low, high]:
+                above = self._compare(tested, ">=" if call.options["lower_inclusive"] else ">", low)
+                below = self._compare(
+                    tested, "<=" if call.options["upper_inclusive"] else "<", high
+                )
+                return both([above, below])
+            case "COMPARE_NOT_DISTINCT_FROM", [other]:
+                sides = [one for one in (tested, other) if not isinstance(one, Constant)]
+                nulls = both(
+                    self._test("OPERATOR_IS_NULL", replace(call, arguments=(one,))) for one in sides
+                )
+                given = [one.value for one in (tested, other) if isinstance(one, Constant)]
+                if None in given:
+                    return nulls
+                equal = self._compare(tested, "=", other).is_true()
+                return equal if given else either([equal, nulls])
+            case "COMPARE_IN", _ if constants != others:
+                return either(self._compare(tested, "=", other) for other in others)
+        if constants != others:
+            return UNTRANSLATED
+        found = self._tested(tested, constants)
+        operand, values = found.operand, [found.literal(one) for one in constants]
+        if name == "COMPARE_IN":
+            truth = operand.is_in(values)
+        elif name == "isnan":
+            truth = operand.is_nan()
+        else:
+            truth = patterns.text_test(name, operand, values) if "text" in kinds else UNTRANSLATED
+        return truth if operand.path else applied(truth, self._stand_in(tested))
+
+    def _compare(self, left: Expression, operator: Comparison, right: Expression) -> Truth:
+        if isinstance(left, Constant) and not isinstance(right, Constant):
+            return self._compare(right, MIRRORED[operator], left)
+        if not isinstance(right, Constant):
+            sides = self.value(left), self.value(right)
+            # Instants differ in the zone that their type names.
+            same = pa.types.is_timestamp(sides[0].type)
+            other = kernel.coalesce(sides[1]) if same and sides[0].type != sides[1].type else None
+            second = replace(other, type=sides[0].type) if other else sides[1]
+            return compared(sides[0], operator, second, FloatOrder.NAN_LAST)
+        found = self._tested(left, [right])
+        truth = found.operand.compare(operator, found.literal(right))
+        return truth if found.operand.path else applied(truth, self._stand_in(left))
+
+    def _operand(self, expression: Expression) -> Operand:
+        """A computed value has the empty path."""
+        path = expression.path if isinstance(expression, Field) else ()
+        return Operand(path, self.value(expression).type, FloatOrder.NAN_LAST)
+
+    def _stand_in(self, expression: Expression) -> dict[Path, kernel.Expression]:
+        return {(): self.value(expression)}
+
+    def _tested(self, expression: Expression, constants: Sequence[Constant]) -> "_Tested":
+        match expression:
+            case Call("OPERATOR_CAST", (Field() as column,), kind):
+                numbers = [one.value for one in constants if isinstance(one.value, int | float)]
+                names = column.type.name, kind.name
+                if names == ("FLOAT", "DOUBLE"):
+                    return _Tested(self._operand(column))
+                if names == ("DATE", "TIMESTAMP") and all(
+                    abs(n) <= _LAST_TIMESTAMP for n in numbers
+                ):
+                    return _Tested(self._operand(column), _MICROSECONDS_PER_DAY)
+                if (scale := widening(column.type, kind)) and all(map(math.isfinite, numbers)):
+                    return _Tested(self._operand(column), scale)
+        return _Tested(self._operand(expression))
 
 
 @dataclass(frozen=True)
 class _Tested:
-    """A column, seen through casts that lose nothing."""
+    """A value, or a column seen through a cast that loses nothing."""
 
     operand: Operand
     scale: int | None = None
-    """How many units of the outermost cast make one of the column's."""
+    """How many units of the cast make one of the column's."""
 
     def literal(self, constant: Constant) -> Literal | None:
         value = constant.value
         if self.scale is None or value is None or isinstance(value, bytes):
             return value
         return Fraction(value) / self.scale
-
-
-def read_condition(condition: Expression) -> Truth | Branch:
-    """The `Reader` of DuckDB's conditions."""
-    if isinstance(condition, Constant):
-        return Truth.constant(None if condition.value is None else bool(condition.value))
-    if isinstance(condition, Field):
-        return _operand(condition).as_condition()
-    if condition.name in ("CONJUNCTION_AND", "CONJUNCTION_OR"):
-        return Branch(both if condition.name == "CONJUNCTION_AND" else either, condition.arguments)
-    if condition.name == "OPERATOR_NOT":
-        return Branch(opposite, condition.arguments)
-    truth = _test(_NEGATIONS.get(condition.name, condition.name), condition)
-    return ~truth if condition.name in _NEGATIONS else truth
-
-
-def _test(name: str, call: Call) -> Truth:
-    arguments, operator = list(call.arguments), _COMPARISONS.get(name)
-    if operator and isinstance(arguments[0], Constant):
-        arguments, operator = arguments[::-1], MIRRORED[operator]
-    if name == "OPERATOR_IS_NULL" and isinstance(arguments[0], Field):
-        return _operand(arguments[0]).is_null()
-    if operator and not isinstance(arguments[1], Constant):
-        left, right = map(_column_value, arguments)
-        if left and right and left.type == right.type:
-            return Truth.of(Holds(kernel.comparison(operator, left, right)))
-    constants = [one for one in arguments[1:] if isinstance(one, Constant)]
-    if len(constants) != len(arguments) - 1 or not (tested := _tested(arguments[0], constants)):
-        return UNTRANSLATED
-    operand, values = tested.operand, [tested.literal(constant) for constant in constants]
-    if operator:
-        return operand.compare(operator, values[0])
-    match name:
-        case "COMPARE_IN":
-            return operand.is_in(values)
-        case "COMPARE_BETWEEN":
-            above = operand.compare(">=" if call.options["lower_inclusive"] else ">", values[0])
-            below = operand.compare("<=" if call.options["upper_inclusive"] else "<", values[1])
-            return both([above, below])
-        case "COMPARE_NOT_DISTINCT_FROM":
-            return operand.is_null() if values[0] is None else operand.is_in(values).is_true()
-        case "isnan":
-            return operand.is_nan()
-    return (
-        _text_test(name, operand, values) if arguments[0].type.name == "VARCHAR" else UNTRANSLATED
-    )
-
-
-def _text_test(name: str, operand: Operand, values: Sequence[Literal | None]) -> Truth:
-    texts = [value.decode() for value in values if isinstance(value, bytes)]
-    if not texts or len(texts) < len(values) or len(texts[0]) > _MAX_PATTERN_BYTES:
-        return UNTRANSLATED
-    pattern: str | None = None
-    match name, texts:
-        case (("prefix" | "starts_with" | "^@"), [text]):
-            return operand.starts_with(text.encode())
-        case "contains", [text]:
-            pattern = patterns.literal(text)
-        case (("suffix" | "ends_with"), [text]):
-            pattern = patterns.literal(text) + "$"
-        case (("~~" | "like_escape" | "~~*" | "ilike_escape"), [text, *escape]):
-            pattern = patterns.from_like(text, "".join(escape), name in ("~~*", "ilike_escape"))
-        case (("regexp_matches" | "regexp_full_match"), [text, *options]):
-            pattern = patterns.from_re2(text, "".join(options), name == "regexp_full_match")
-    if pattern is None or not _native.takes_pattern(pattern.encode()):
-        return UNTRANSLATED
-    return Truth.of(Matches(operand.path, pattern.encode()))
-
-
-def _operand(column: Field) -> Operand:
-    return Operand(column.path, storage_type(column.arrow_type), FloatOrder.NAN_LAST)
-
-
-def _column_value(expression: Expression) -> kernel.Expression | None:
-    """Translate a column, or a cast of one that can neither fail nor round."""
-    kind = expression.type
-    match expression:
-        case Field(path, stored) if kind != OTHER:
-            return kernel.ColumnRef(storage_type(stored), path)
-        case Call("OPERATOR_CAST", (Field() as inner,)) if column := _column_value(inner):
-            if widening(inner.type, kind) or (inner.type.name, kind.name) == ("FLOAT", "DOUBLE"):
-                if kind.name == "DECIMAL":
-                    return kernel.cast(column, pa.decimal128(kind.width, kind.scale))
-                if target := (INTEGERS | FLOATS).get(kind.name):
-                    return kernel.cast(column, target)
-    return None
-
-
-def _tested(expression: Expression, constants: Sequence[Constant]) -> _Tested | None:
-    kind = expression.type
-    if kind == OTHER or any(constant.type != kind for constant in constants):
-        return None
-    if isinstance(expression, Field):
-        return _Tested(_operand(expression))
-    if not (isinstance(expression, Call) and expression.name == "OPERATOR_CAST"):
-        return None
-    if not isinstance(column := expression.arguments[0], Field):
-        return None
-    if (column.type.name, kind.name) == ("FLOAT", "DOUBLE"):
-        return _Tested(_operand(column))
-    numbers = [one.value for one in constants if isinstance(one.value, int | float)]
-    if (column.type.name, kind.name) == ("DATE", "TIMESTAMP"):
-        is_finite = all(abs(number) <= _LAST_TIMESTAMP for number in numbers)
-        return _Tested(_operand(column), _MICROSECONDS_PER_DAY) if is_finite else None
-    scale = widening(column.type, kind)
-    return _Tested(_operand(column), scale) if scale and all(map(math.isfinite, numbers)) else None
 
 
 def widening(source: SqlType, target: SqlType) -> int | None:
@@ -177,3 +259,26 @@ def widening(source: SqlType, target: SqlType) -> int | None:
     factor: int = 10 ** (target.scale - source.scale)
     lowest, highest = source.range
     return factor if held[0] <= lowest * factor and highest * factor <= held[1] else None
+
+
+def _is_test(call: Call) -> bool:
+    return call.name in _TESTS or (call.name in patterns.TESTS and call.arguments[0].type != OTHER)
+
+
+def _has_type(found: kernel.Expression, expression: Expression) -> bool:
+    if isinstance(expression, Field):
+        return True
+    if expression.type == OTHER:
+        return bool(pa.types.is_nested(found.type))
+    return expression.type == type_of_column(found.type) or found.type == arrow_type(
+        expression.type
+    )
+
+
+def _described(expression: Expression) -> str:
+    if not isinstance(expression, Call) or not expression.name:
+        return "one of its expressions"
+    kinds = ", ".join("..." if one.type == OTHER else str(one.type) for one in expression.arguments)
+    if expression.name == "OPERATOR_CAST":
+        return f"a cast from {kinds} to {expression.type}"
+    return f"{expression.name.lower().removeprefix('operator_')}({kinds}) in this form"

@@ -317,6 +317,16 @@ def reused_database() -> Iterator[Database]:
         _idle.append(database)
 
 
+def local_times(instants: pa.Array, zone: str) -> pa.Array:
+    """Return what clocks show in a zone, by DuckDB's own database of zones."""
+    wall = duckdb.FunctionExpression(
+        "timezone", duckdb.ConstantExpression(zone), duckdb.ColumnExpression("instant")
+    )
+    with reused_database() as database, _translated():
+        rows = database._connection.from_arrow(pa.table({"instant": instants}))
+        return rows.select(wall).to_arrow_table()[0].combine_chunks()
+
+
 def _pieces(result: duckdb.DuckDBPyRelation | None, streams: bool) -> Iterator[pa.Table]:
     if result is None or not streams:
         yield pa.table({}) if result is None else result.to_arrow_table()

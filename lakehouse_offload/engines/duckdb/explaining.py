@@ -9,7 +9,7 @@ from lakehouse_offload.engines.duckdb.query import Outcome
 from lakehouse_offload.engines.duckdb.reads import TableRead
 from lakehouse_offload.model import predicate as tests
 from lakehouse_offload.model.columns import Column, find_column
-from lakehouse_offload.model.expression import Apply, paths_in
+from lakehouse_offload.model.expression import Apply, ColumnRef, Expression, paths_in
 from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate, Value
 from lakehouse_offload.model.values import storage_type, to_array
 from lakehouse_offload.scan.profiling import Profile
@@ -52,6 +52,8 @@ def _lines(read: TableRead, predicts: bool) -> Iterator[str]:
         yield f"Filter:      {_text(read.predicate, read.table.columns)}"
     if read.tested_in_client:
         yield f"Not pushed:  a filter on {', '.join(sorted(read.tested_in_client))}"
+    for obstacle in read.obstacles:
+        yield f"Not pushed:  {obstacle}"
     for path, keys in read.key_filters.items():
         test = f"{'.'.join(path)} in {keys.origin}"
         if keys.obstacle:
@@ -99,15 +101,19 @@ def _text(predicate: Predicate, columns: Sequence[Column], is_inner: bool = Fals
         text = word.join(_text(term, columns, is_inner=True) for term in predicate.terms)
         return f"({text})" if is_inner else text
     if isinstance(predicate, tests.Holds):
-        compared = predicate.expression
-        assert isinstance(compared, Apply)
-        left, right = (".".join(paths_in([side])[0]) for side in compared.arguments)
-        text = f"{left} {_SIGNS[compared.function]} {right}"
+        text = _computed_text(predicate.expression)
     else:
         assert isinstance(predicate, tests.Test)
         kind = storage_type(find_column(columns, predicate.path).type)
         text = f"{'.'.join(predicate.path)} {_test_text(predicate, kind)}"
     return f"not ({text})" if predicate.negated else text
+
+
+def _computed_text(condition: Expression) -> str:
+    match condition:
+        case Apply(_, (ColumnRef(_, left), ColumnRef(_, right)), function) if function in _SIGNS:
+            return f"{'.'.join(left)} {_SIGNS[function]} {'.'.join(right)}"
+    return f"a test computed from {', '.join(map('.'.join, paths_in([condition])))}"
 
 
 def _test_text(test: tests.Test, kind: pa.DataType) -> str:
@@ -119,6 +125,8 @@ def _test_text(test: tests.Test, kind: pa.DataType) -> str:
         case tests.In(values=values):
             listed = [_value_text(value, kind) for value in values[:_LISTED_VALUES]]
             return f"in ({', '.join(listed)}{', ...' * (len(values) > _LISTED_VALUES)})"
+        case tests.InBitmap(bits=bits):
+            return f"in a bitmap of {len(bits):,} bytes"
         case tests.StartsWith(prefix=prefix):
             return f"starts with {_value_text(prefix, kind)}"
         case tests.Matches(pattern=pattern):

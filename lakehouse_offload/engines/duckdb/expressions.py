@@ -36,11 +36,23 @@ _NAMES: dict[pa.DataType, str] = {
     pa.timestamp("us"): "TIMESTAMP",
     pa.timestamp("ns"): "TIMESTAMP_NS",
 }
-_INSTANT = "TIMESTAMP WITH TIME ZONE"
-_KNOWN = {*_NAMES.values(), _INSTANT, "DECIMAL", "HUGEINT", "UUID"}
+INSTANT = "TIMESTAMP WITH TIME ZONE"
+INSTANT_NS = "TIMESTAMPTZ_NS"
+TEXTS = ("VARCHAR", "JSON")
+_ARROW_TYPES = {name: kind for kind, name in reversed(_NAMES.items())} | {
+    INSTANT: pa.timestamp("us", "UTC"),
+    INSTANT_NS: pa.timestamp("ns", "UTC"),
+    "HUGEINT": pa.decimal128(38, 0),
+    "JSON": pa.string(),
+    "UUID": pa.binary(16),
+}
+_KNOWN = {*_NAMES.values(), INSTANT, INSTANT_NS, "DECIMAL", "HUGEINT", "UUID"}
 _PLAIN = {"alias": {""}, "extension_info": type(None)}
 _DECIMAL = keys("", type={"DECIMAL_TYPE_INFO"}, width=int, scale=int, **_PLAIN)
 _UNCOLLATED = keys("", type={"STRING_TYPE_INFO"}, collation={""}, **_PLAIN)
+_JSON = keys("", type={"GENERIC_TYPE_INFO"}, alias={"JSON"}, extension_info=type(None))
+_LIST = keys("", type={"LIST_TYPE_INFO"}, child_type=keys("type_info", id=str), **_PLAIN)
+_INTERVAL = keys("", months=int, days=int, micros=int)
 # The options that a call may have. One with others is not known by its name.
 _ARITHMETIC: Any = ({}, keys("check_overflow return_type arguments"))
 _OPTIONS = {
@@ -48,6 +60,10 @@ _OPTIONS = {
     "OPERATOR_CAST": keys("is_default_cast", try_cast=bool),
     **dict.fromkeys("+-*/", _ARITHMETIC),
 }
+
+
+class UnpushableError(Exception):
+    """Part of a query has no exact translation. The message names that part."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +117,7 @@ Expression = Field | Constant | Call
 
 
 def field_at(path: Path, kind: pa.DataType) -> Field:
-    return Field(path, kind, _type_of_column(kind))
+    return Field(path, kind, type_of_column(kind))
 
 
 def type_of(node: Node) -> SqlType:
@@ -109,8 +125,19 @@ def type_of(node: Node) -> SqlType:
     if name == "DECIMAL":
         is_plain = fits(details, _DECIMAL)
         return SqlType(name, details["width"], details["scale"]) if is_plain else OTHER
+    if name == "VARCHAR" and fits(details, _JSON):
+        return SqlType("JSON")
     is_plain = details is None or fits(details, _UNCOLLATED)
     return SqlType(name) if name in _KNOWN and is_plain else OTHER
+
+
+def arrow_type(kind: SqlType) -> pa.DataType:
+    """Return the type in which the kernel computes values."""
+    if kind.name == "DECIMAL":
+        return pa.decimal128(kind.width, kind.scale)
+    if kind == OTHER:
+        raise UnpushableError("storage computes no value of its type")
+    return _ARROW_TYPES[kind.name]
 
 
 def name_of_call(node: Node) -> str:
@@ -132,7 +159,13 @@ def read(node: Node, inputs: Sequence[Expression]) -> Expression:
     result = SqlType("BOOLEAN") if kind == "BOUND_CONJUNCTION" else type_of(node["return_type"])
     if kind == "BOUND_REF":
         found = inputs[node["index"]]
-        return found if found.type == result else Call("", (found,), OTHER)
+        if found.type == result:
+            return found
+        # DuckDB reads coarser instants as microseconds.
+        is_instant = isinstance(found, Field) and pa.types.is_timestamp(found.arrow_type)
+        if is_instant and (found.type, result.name) == (OTHER, INSTANT):
+            return Call("OPERATOR_CAST", (found,), result, {"try_cast": False})
+        return Call("", (found,), OTHER)
     if kind == "BOUND_CASE":
         checks = (check[key] for check in node["case_checks"] for key in ("when_expr", "then_expr"))
         operands = [*checks, node["else_expr"]]
@@ -146,15 +179,19 @@ def read(node: Node, inputs: Sequence[Expression]) -> Expression:
 
 def column_names(expressions: Iterable[Expression]) -> set[str]:
     """Return the top-level columns that expressions read."""
-    names, seen, pending = set(), set(), list(expressions)
+    return {path[0] for path in field_paths(expressions)}
+
+
+def field_paths(expressions: Iterable[Expression]) -> set[Path]:
+    paths, seen, pending = set(), set(), list(expressions)
     while pending:
         expression = pending.pop()
         if isinstance(expression, Field):
-            names.add(expression.path[0])
+            paths.add(expression.path)
         elif isinstance(expression, Call) and expression not in seen:
             seen.add(expression)
             pending += expression.arguments
-    return names
+    return paths
 
 
 def _member(struct: Expression, key: Expression) -> Field | None:
@@ -166,14 +203,16 @@ def _member(struct: Expression, key: Expression) -> Field | None:
     return field_at((*struct.path, found[0].name), found[0].type) if len(found) == 1 else None
 
 
-def _type_of_column(kind: pa.DataType) -> SqlType:
+def type_of_column(kind: pa.DataType) -> SqlType:
     if isinstance(kind, pa.BaseExtensionType):
-        return SqlType("UUID") if isinstance(kind, pa.UuidType) else OTHER
+        return SqlType(
+            {"arrow.uuid": "UUID", "arrow.json": "JSON"}.get(kind.extension_name, "OTHER")
+        )
     kind = storage_type(kind)
     if pa.types.is_decimal128(kind):
         return SqlType("DECIMAL", kind.precision, kind.scale)
-    if pa.types.is_timestamp(kind) and kind.tz and kind.unit == "us":
-        return SqlType(_INSTANT)
+    if pa.types.is_timestamp(kind) and kind.tz and kind.unit in ("us", "ns"):
+        return SqlType(INSTANT if kind.unit == "us" else INSTANT_NS)
     if pa.types.is_fixed_size_binary(kind):
         return SqlType("BLOB")
     return OTHER if pa.types.is_nested(kind) else SqlType(_NAMES.get(kind, OTHER.name))
@@ -184,8 +223,13 @@ def _constant(node: Node) -> Expression:
     kind = type_of(node["type"]) if has_type else OTHER
     if fits(node, keys("type", is_null=lambda flag: flag is True)):
         return Constant(None, kind)
-    if kind != OTHER and fits(node, keys("type value", is_null=lambda flag: flag is False)):
-        value = node["value"]
+    if has_type and fits(node, keys("type value", is_null=lambda flag: flag is False)):
+        value, details = node["value"], node["type"]["type_info"]
+        if node["type"]["id"] == "INTERVAL" and fits(value, _INTERVAL):
+            return Call("interval", (), OTHER, value)
+        if fits(details, _LIST) and fits(value, keys("", children=[keys("is_null value")])):
+            members = (one | {"type": details["child_type"]} for one in value["children"])
+            return Call("list_value", tuple(map(_constant, members)), OTHER)
         if fits(value, keys("", upper=int, lower=int)):
             value = (value["upper"] << 64) + value["lower"]
         match kind.name, value:
@@ -194,10 +238,10 @@ def _constant(node: Node) -> Expression:
                 return Constant((value + 2**127).to_bytes(16, "big"), kind)
             case "BLOB", str():
                 return Constant(codecs.decode(value, "unicode_escape").encode("latin-1"), kind)
-            case "VARCHAR", str():
+            case (("VARCHAR" | "JSON"), str()):
                 return Constant(value.encode(), kind)
             case (("FLOAT" | "DOUBLE"), int() | float()):
                 return Constant(float(value), kind)
-            case name, int() if name not in ("BLOB", "VARCHAR"):
+            case name, int() if name not in ("BLOB", "OTHER", *TEXTS):
                 return Constant(int(value), kind)
     return Call("", (), OTHER)

@@ -1,6 +1,19 @@
-"""LIKE patterns and RE2 regular expressions, in the syntax of the kernel's regular expressions."""
+"""DuckDB's tests of text: LIKE patterns and RE2 regular expressions, in the kernel's syntax."""
 
 import re
+from collections.abc import Sequence
+
+from lakehouse_offload.filters.operands import Operand
+from lakehouse_offload.filters.operands import literal_pattern as literal
+from lakehouse_offload.filters.truth import UNTRANSLATED, Truth
+from lakehouse_offload.model.values import Literal
+
+_PREFIXES = ("prefix", "starts_with", "^@")
+_SUFFIXES = ("suffix", "ends_with")
+_LIKES = {"~~": False, "like_escape": False, "~~*": True, "ilike_escape": True}
+"""With whether each ignores case."""
+_REGEXES = ("regexp_matches", "regexp_full_match")
+TESTS = {"contains", *_PREFIXES, *_SUFFIXES, *_LIKES, *_REGEXES}
 
 # Where the two syntaxes differ, these spell out what RE2 means.
 _SETS = {"d": "0-9", "s": r"\t\n\f\r ", "w": "0-9A-Za-z_"}
@@ -15,8 +28,20 @@ _LITERAL = re.compile(r"\\[!-/:-@\[-`{-~fnrt]|[^\\\[\]{}()|*+?^$.]")
 _OPERATOR = re.compile(r"\(\?:|\((?!\?)|[)|^$.]")
 
 
-def literal(text: str) -> str:
-    return "".join(c if c.isascii() and c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)
+def text_test(name: str, operand: Operand, values: Sequence[Literal | None]) -> Truth:
+    texts = [value.decode() for value in values if isinstance(value, bytes)]
+    match texts if len(texts) == len(values) else None:
+        case [text] if name in _PREFIXES:
+            return operand.starts_with(text.encode())
+        case [text] if name in _SUFFIXES:
+            return operand.ends_with(text)
+        case [text] if name == "contains":
+            return operand.contains(text)
+        case [text, *escape] if name in _LIKES:
+            return operand.matches(from_like(text, "".join(escape), _LIKES[name]))
+        case [text, *options] if name in _REGEXES:
+            return operand.matches(from_re2(text, "".join(options), name == "regexp_full_match"))
+    return UNTRANSLATED
 
 
 def from_like(pattern: str, escape: str = "", ignore_case: bool = False) -> str | None:

@@ -4,18 +4,26 @@ A read returns at least the rows that the query needs, and DuckDB applies the qu
 sorts and limits to them again. Only partial aggregates change what DuckDB is asked to do.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from lakehouse_offload.engines.duckdb.aggregates import Grouping, is_reducible
-from lakehouse_offload.engines.duckdb.conditions import read_condition
-from lakehouse_offload.engines.duckdb.expressions import Field, column_names, read
+from lakehouse_offload.engines.duckdb.conditions import Translator
+from lakehouse_offload.engines.duckdb.expressions import (
+    Field,
+    UnpushableError,
+    column_names,
+    field_paths,
+    read,
+)
+from lakehouse_offload.engines.duckdb.fields import narrowed
 from lakehouse_offload.engines.duckdb.plan import Access
 from lakehouse_offload.engines.duckdb.syntax import Reference
 from lakehouse_offload.engines.duckdb.tables import Table
-from lakehouse_offload.filters.truth import translate
+from lakehouse_offload.errors import OutOfRangeError
+from lakehouse_offload.filters.computed import keeping_failures, may_fail
 from lakehouse_offload.model.columns import Column, Path
 from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, any_of
 from lakehouse_offload.scan.reduce.reduction import Reduction
@@ -46,13 +54,19 @@ class TableRead:
         self.columns: Sequence[Column] = [
             c for c in table.columns if c.name in names or not accesses
         ]
-        truths = [
-            [(one, translate(one, read_condition)) for one in access.conditions]
-            for access in accesses
-        ]
-        self.predicate = any_of(all_of(t.true for _, t in terms) for terms in truths or [[]])
+        self._paths = field_paths(one for a in accesses for one in (*a.outputs, *a.conditions))
+        translator = Translator(accesses[0].time_zone if accesses else "UTC")
+        truths = [[(one, translator.condition(one)) for one in a.conditions] for a in accesses]
+        self._strict = any_of(all_of(t.true for _, t in terms) for terms in truths or [[]])
+        self.predicate = keeping_failures(self._strict)
+        """It also keeps the rows that storage cannot decide, such as those with malformed JSON."""
+        self.obstacles = list(dict.fromkeys(translator.refusals))
+        """Why parts of the filter, or the grouping, stay in DuckDB."""
         inexact = [one for terms in truths for one, truth in terms if not truth.exact]
         self.tested_in_client = column_names(inexact)
+        unsure = [one for terms in truths for one, truth in terms if may_fail(truth.true)]
+        self.retested = self.tested_in_client | column_names(unsure)
+        """The columns whose filters may not hold in all the rows that arrive."""
         self.limit: int | None = None
         self.order: Sequence[TopKey] = ()
         self.grouping: Grouping | None = None
@@ -71,11 +85,14 @@ class TableRead:
         """For those that are not fetched, a value that passes the filters."""
         if self.takes_keys and not inexact:
             self._push_limit(accesses[0])
-            if may_group:
-                self.grouping = Grouping.of(reference, accesses[0], table.columns)
+            try:
+                if may_group:
+                    self.grouping = Grouping.of(reference, accesses[0], table.columns)
+            except UnpushableError as refusal:
+                self.obstacles.append(str(refusal))
         if self.takes_keys and self.is_plain:
             tests = [column_names([one]) for one in accesses[0].conditions]
-            self.only_tested = _closed(names - accesses[0].used - self.tested_in_client, tests)
+            self.only_tested = _closed(names - accesses[0].used - self.retested, tests)
 
     @property
     def is_plain(self) -> bool:
@@ -84,7 +101,9 @@ class TableRead:
 
     @property
     def whole_predicate(self) -> Predicate:
-        return all_of([self.predicate, *(one.predicate for one in self.key_filters.values())])
+        # DuckDB cannot take a row back out of an aggregate, or ask for one past a limit.
+        own = self.predicate if self.is_plain else self._strict
+        return all_of([own, *(one.predicate for one in self.key_filters.values())])
 
     @property
     def names(self) -> list[str]:
@@ -93,7 +112,7 @@ class TableRead:
 
     def scan(self) -> Scan:
         assert self.source is not None
-        columns, limit = self.columns, self.limit
+        columns, limit = [narrowed(column, self._paths) for column in self.columns], self.limit
         reduction: Reduction | None = None
         if self.grouping:
             columns, reduction = self.grouping.columns, self.grouping.reduction()
@@ -109,15 +128,27 @@ class TableRead:
             yield from begun
         elif self.source is None:
             yield from self.table.dataset.to_batches(columns=self.names)
-        else:
+        elif self.limit is None or self._strict == self.predicate:
             yield from self.scan().batches()
+        else:
+            yield from self._limited()
+
+    def _limited(self) -> Iterable[pa.RecordBatch]:
+        """Read up to the limit. If storage cannot decide a row, read without one."""
+        try:
+            return list(self.scan().batches())
+        except OutOfRangeError:
+            self.limit, self.order = None, ()
+            return self.scan().batches()
 
     def _push_limit(self, access: Access) -> None:
         node = access.consumer
         if node and node["type"] == "LOGICAL_LIMIT":
             limit, offset = node["limit_val"], node["offset_val"]
             if limit["type"] == "CONSTANT_VALUE" and offset["type"] in ("CONSTANT_VALUE", "UNSET"):
-                self.limit = limit["constant_integer"] + offset["constant_integer"]
+                count = limit["constant_integer"] + offset["constant_integer"]
+                if count <= _MAX_TOP_ROWS or self._strict == self.predicate:
+                    self.limit = count
         elif node and node["type"] == "LOGICAL_TOP_N":
             count, orders = node["limit"] + node["offset"], node["orders"]
             columns = [read(order["expression"], access.outputs) for order in orders]

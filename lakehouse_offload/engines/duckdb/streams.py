@@ -6,6 +6,7 @@ from functools import cache, partial
 import pyarrow as pa
 
 from lakehouse_offload.engines.duckdb.database import Database
+from lakehouse_offload.engines.duckdb.fields import padded
 from lakehouse_offload.engines.duckdb.reads import TableRead
 
 # Statistics cost a copy. They pay where several tables can be joined in a bad order.
@@ -94,4 +95,4 @@ class Stream:
 
 def _seen_as(array: pa.Array, kind: pa.DataType) -> pa.Array:
     """A sum arrives unscaled."""
-    return array.view(kind) if pa.types.is_decimal(kind) else array
+    return array.view(kind) if pa.types.is_decimal(kind) else padded(array, kind)

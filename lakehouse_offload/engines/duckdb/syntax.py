@@ -15,7 +15,12 @@ from lakehouse_offload.engines.duckdb.tables import Table
 
 FIRST_MARK = 4 * 10**15
 PRIVATE_PREFIX = "__offload_"
-AGGREGATES = frozenset({"avg", "count", "count_star", "max", "mean", "min", "sum"})
+AGGREGATES = frozenset(
+    {"avg", "count", "count_star", "max", "mean", "min", "sum"}
+    | {"bool_and", "bool_or", "count_if", "countif"}
+)
+OF_SETS = frozenset({"approx_count_distinct", "bool_and", "bool_or", "max", "min"})
+"""The aggregates that repeated values do not change, even without DISTINCT."""
 VOLATILE = frozenset(
     {"current_connection_id", "current_query", "current_query_id", "current_transaction_id"}
     | {"gen_random_uuid", "random", "setseed", "uuid", "uuidv4", "uuidv7"}
@@ -125,7 +130,10 @@ class Syntax:
             text = f"FROM (FROM {table} LIMIT {reference.mark})"
             changes[id(reference.node)] = self._in_place_of(reference, text)
             for mark, call in reference.calls.items():
-                changes[id(call)] = {**call, "filter": self._expression(f"random() > {mark}")}
+                marker = self._expression(f"random() > {mark}")
+                if call["filter"]:
+                    marker = {**self._expression("a AND b"), "children": [call["filter"], marker]}
+                changes[id(call)] = {**call, "filter": marker}
         marked: Node = _replaced(self._tree, changes)
         return marked
 
@@ -257,22 +265,21 @@ def _reads_names(node: Node, tables: Mapping[str, str]) -> bool:
 def _mergeable_calls(block: Node, reference: Reference, names: set[str]) -> list[Node] | None:
     """Return a block's aggregates. None if it does not group, or could see the partial columns."""
     nodes = list(nodes_in([block[key] for key in _CLAUSES], into_subqueries=False))
-    calls = [n for n in nodes if n["type"] == "FUNCTION" and n["function_name"] in AGGREGATES]
+    functions = [node for node in nodes if node["type"] == "FUNCTION"]
+    calls = [n for n in functions if n["function_name"] in AGGREGATES and not n["distinct"]]
     if not calls:
         is_distinct = any(
             modifier["type"] == "DISTINCT_MODIFIER" for modifier in block["modifiers"]
         )
         is_grouped = block["group_expressions"] or block["aggregate_handling"] == "FORCE_AGGREGATES"
-        return [] if is_distinct or is_grouped else None
+        of_sets = any(node["distinct"] or node["function_name"] in OF_SETS for node in functions)
+        return [] if is_distinct or is_grouped or of_sets else None
     alias = reference.alias.lower()
     is_whole_row = any(
         node["type"] == "COLUMN_REF" and node["column_names"][-1].lower() == alias not in names
         for node in nodes_in([block[key] for key in _CLAUSES])
     )
-    is_plain = not any(
-        call["distinct"] or call["filter"] or call["export_state"] or call["order_bys"]["orders"]
-        for call in calls
-    )
+    is_plain = not any(call["export_state"] or call["order_bys"]["orders"] for call in calls)
     has_star = any(node["type"] == "STAR" for node in nodes)
     clashes = any(name.startswith(PRIVATE_PREFIX) for name in names)
     return calls if is_plain and not (is_whole_row or has_star or clashes) else None
