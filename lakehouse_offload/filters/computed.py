@@ -102,10 +102,8 @@ class ComputingTranslator(Translator):
         return keeping_failures(translate(root, self.read).true)
 
     def value(self, node: Any) -> Expression | None:
-        if column := super().operand(node):
-            found = ColumnRef(storage_type(column.type), column.path)
-            self._values[found.path] = found
-            return found if found.type == column.type else None
+        if column := self._column(node):
+            return self._values[column.path] if storage_type(column.type) == column.type else None
         if id(node) not in self._known:
             self._depth += 1
             computed = self.compute(node) if self._depth <= MAX_NESTING else None
@@ -114,10 +112,11 @@ class ComputingTranslator(Translator):
         return self._known[id(node)][1]
 
     def operand(self, node: Any) -> Operand | None:
-        if column := super().operand(node):
-            self._values[column.path] = ColumnRef(storage_type(column.type), column.path)
+        if column := self._column(node):
             return column
         if (value := self.value(node)) is None or isinstance(value, kernel.LiteralValue):
+            return None
+        if storage_type(value.type) != value.type:
             return None
         path = (_PLACEHOLDER, str(len(self._values)))
         self._values[path] = value
@@ -135,23 +134,43 @@ class ComputingTranslator(Translator):
             return compared(first, operator, second, self.floats)
         return super().comparison(left, operator, right)
 
+    def _column(self, node: Any) -> Operand | None:
+        if column := super().operand(node):
+            self._values[column.path] = ColumnRef(storage_type(column.type), column.path)
+        return column
+
 
 def compared(
     left: Expression, operator: Comparison, right: Expression, floats: FloatOrder
 ) -> Truth:
     """Compare two values that vary, if they have one type, or are strings or integers."""
-    kinds = left.type, right.type
-    if kinds[0] != kinds[1] and all(map(pa.types.is_signed_integer, kinds)):
+    if left.type != right.type and all(
+        pa.types.is_signed_integer(one.type) for one in (left, right)
+    ):
         left, right = kernel.cast(left, pa.int64()), kernel.cast(right, pa.int64())
-    elif kinds[0] != kinds[1] and not all(map(is_text, kinds)):
-        return UNTRANSLATED
-    if pa.types.is_nested(left.type) or left.type in (pa.null(), pa.float16()):
+    if not of_one_type([left, right]) or left.type in (pa.null(), pa.float16()):
         return UNTRANSLATED
     holds = kernel.comparison(operator, left, right)
     if pa.types.is_floating(left.type) and floats is not FloatOrder.NAN_LAST:
         either_nan = any_of([IsNan(("left",)), IsNan(("right",))])
         holds = kernel.fail_if(holds, passes(either_nan, {("left",): left, ("right",): right}))
     return Truth.of(Holds(holds))
+
+
+def arithmetic(operator: str, left: Expression, right: Expression) -> Expression | None:
+    """For hosts that compute in the wider of two signed integers, or with a double in doubles."""
+    kinds = left.type, right.type
+    if not all(pa.types.is_signed_integer(kind) or kind == pa.float64() for kind in kinds):
+        return None
+    kind = pa.float64() if pa.float64() in kinds else max(kinds, key=lambda kind: kind.bit_width)
+    sides = (one if one.type == kind else kernel.cast(one, kind) for one in (left, right))
+    return kernel.arithmetic(operator, next(sides), next(sides), kind)
+
+
+def of_one_type(values: Sequence[Expression]) -> bool:
+    """Strings of any layout count as one type."""
+    kinds = {pa.string() if is_text(one.type) else one.type for one in values}
+    return len(kinds) == 1 and not pa.types.is_nested(kinds.pop())
 
 
 def is_text(kind: pa.DataType) -> bool:

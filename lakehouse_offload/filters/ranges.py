@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import pyarrow as pa
 
-from lakehouse_offload.filters.times import first_day_of, first_month_from
+from lakehouse_offload.filters.times import first_day_of, first_month_from, is_moment
 from lakehouse_offload.model.expression import (
     Apply,
     ColumnRef,
@@ -58,9 +58,9 @@ def as_ranges(test: Test, tested: Expression) -> Predicate | None:
 
 
 def _sources(expression: Expression, ranges: _Ranges) -> tuple[ColumnRef, _Ranges] | None:
-    """Return the values of a column that give a result in these ranges, if it is that of a time."""
+    """Return the values of a column that give a result in these ranges. None if unknown."""
     kind = expression.type
-    if not (kind == pa.int64() or pa.types.is_timestamp(kind) or kind == pa.date32()):
+    if not (pa.types.is_signed_integer(kind) or is_moment(kind)):
         return None
     ranges = _clipped(ranges, -(2 ** (kind.bit_width - 1)), 2 ** (kind.bit_width - 1))
     if isinstance(expression, ColumnRef):
@@ -80,7 +80,7 @@ def _sources(expression: Expression, ranges: _Ranges) -> tuple[ColumnRef, _Range
                 for start, end, offset in stretches
                 for piece in _clipped([(a - offset, b - offset) for a, b in ranges], start, end)
             )
-        case name, constants if (least := _inverse(name, constants)) and inner.type == pa.int64():
+        case name, constants if least := _inverse(name, constants):
             found = _merged((least(start), least(end)) for start, end in ranges)
         case _:
             return None
@@ -98,6 +98,8 @@ def _inverse(name: str, constants: list[int | float | bytes | None]) -> Callable
             return lambda result: result * divisor
         case "round_divide", [int(divisor)] if divisor % 2 == 0:
             return lambda result: result * divisor - divisor // 2 + (result <= 0)
+        case "cast", []:
+            return lambda result: result
         case "month_of_day", []:
             return first_day_of
         case "first_day_of_month", []:

@@ -80,6 +80,16 @@ def zone_named(name: str, local_times: LocalTimes) -> Zone:
     return Zone(tuple(edge * SECOND for edge in edges), offsets)
 
 
+def is_moment(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or kind == pa.date32())
+
+
+def wall_of(moment: Expression, local_times: LocalTimes) -> Expression:
+    """For hosts in which a timestamp's type names its zone."""
+    zone = zone_named(getattr(moment.type, "tz", None) or "UTC", local_times)
+    return zone.wall(to_micros(moment))
+
+
 def to_micros(moment: Expression, rounds: bool = False) -> Expression:
     """Of a date or a timestamp. Nanoseconds go down, or if it `rounds`, to the nearest."""
     tick = tick_nanoseconds(moment.type)

@@ -16,8 +16,15 @@ from lakehouse_offload.engines.arrow.expression_tree import (
     call,
     nodes_of,
 )
+from lakehouse_offload.engines.arrow.values import constant, of_function
 from lakehouse_offload.filters.arrow_literals import comparand, members
-from lakehouse_offload.filters.operands import MIRRORED, Comparison, Operand, Translator
+from lakehouse_offload.filters.computed import (
+    ComputingTranslator,
+    is_text,
+    keeping_failures,
+    may_fail,
+)
+from lakehouse_offload.filters.operands import MIRRORED, Comparison, Operand
 from lakehouse_offload.filters.truth import (
     UNKNOWN,
     UNTRANSLATED,
@@ -29,6 +36,7 @@ from lakehouse_offload.filters.truth import (
     split_conjuncts,
 )
 from lakehouse_offload.model.columns import Column, Path, columns_by_name, find_column
+from lakehouse_offload.model.expression import Expression
 from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, any_of
 from lakehouse_offload.model.values import is_bytes
 
@@ -60,10 +68,10 @@ def split_expression(columns: Sequence[Column], expression: pc.Expression) -> Sp
     left = [
         ~node.expression if negated else node.expression
         for node, negated, truth in terms
-        if not truth.exact
+        if not truth.exact or may_fail(truth.true)
     ]
     return SplitExpression(
-        all_of(truth.true for _, _, truth in terms),
+        keeping_failures(all_of(truth.true for _, _, truth in terms)),
         functools.reduce(operators.and_, left) if left else None,
     )
 
@@ -95,8 +103,8 @@ _BRANCHES: dict[str, Callable[[Sequence[Truth]], Truth]] = {
 }
 
 
-class _ArrowTranslator(Translator):
-    def read(self, node: Node) -> Truth | Branch:
+class _ArrowTranslator(ComputingTranslator):
+    def read_node(self, node: Node) -> Truth | Branch:
         if isinstance(node, Constant):
             value = node.value.as_py()
             return Truth.constant(value) if isinstance(value, bool | None) else UNTRANSLATED
@@ -108,6 +116,13 @@ class _ArrowTranslator(Translator):
             return self.comparison(node.arguments[0], operator, node.arguments[1])
         operand = self.operand(node.arguments[0]) if len(node.arguments) == 1 else None
         return _test(operand, node) if operand else UNTRANSLATED
+
+    def compute(self, node: Node) -> Expression | None:
+        if not isinstance(node, FunctionCall):
+            return constant(node.value) if isinstance(node, Constant) else None
+        arguments = [value for one in node.arguments if (value := self.value(one))]
+        is_known = len(arguments) == len(node.arguments)
+        return of_function(node.function, arguments, node.options) if is_known else None
 
     def path(self, node: Node) -> Path | None:
         return node.path if isinstance(node, Field) else None
@@ -135,6 +150,10 @@ def _test(operand: Operand, node: FunctionCall) -> Truth:
             return operand.is_nan()
         case "is_in" if options is not None:
             return _is_in(operand, options)
+        case "ends_with" | "match_substring" if options is not None and is_text(operand.type):
+            if not options["ignore_case"].as_py():
+                test = operand.ends_with if node.function == "ends_with" else operand.contains
+                return test(options["pattern"].as_py())
         case "starts_with" | "match_like" if options is not None and is_bytes(operand.type):
             if options["ignore_case"].as_py():
                 return UNTRANSLATED

@@ -6,6 +6,7 @@ A null float is NaN there.
 
 import datetime as dt
 from collections.abc import Sequence
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -15,8 +16,10 @@ import pyarrow as pa
 from dask.dataframe.dask_expr import _expr as nodes
 from dask.dataframe.dask_expr._accessor import FunctionMap, PropertyMap
 
+from lakehouse_offload.engines.dask.values import of_accessor, of_operator
 from lakehouse_offload.filters.arrow_literals import comparand
-from lakehouse_offload.filters.operands import Comparison, Operand, Translator
+from lakehouse_offload.filters.computed import ComputingTranslator
+from lakehouse_offload.filters.operands import Comparison, Operand
 from lakehouse_offload.filters.truth import (
     UNTRANSLATED,
     Branch,
@@ -24,9 +27,9 @@ from lakehouse_offload.filters.truth import (
     both,
     either,
     opposite,
-    translate,
 )
 from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.expression import Expression
 from lakehouse_offload.model.predicate import TRUE, Predicate, any_of
 from lakehouse_offload.model.values import Literal
 
@@ -37,6 +40,7 @@ _COMPARISONS: dict[type, Comparison] = {
     nodes.GT: ">",
     nodes.GE: ">=",
 }
+_OPERATORS = {nodes.Add: "+", nodes.Sub: "-", nodes.Mul: "*"}
 _ROW_BY_ROW = (
     *(nodes.Projection, nodes.Binop, nodes.Unaryop, nodes.Abs, nodes.Between, nodes.Isin),
     *(nodes.IsNa, nodes.NotNull, FunctionMap, PropertyMap),
@@ -50,7 +54,7 @@ def necessary_predicate(columns: Sequence[Column], read: Any, condition: Any) ->
     """Return a predicate on `columns` that keeps at least the rows that `read[condition]` has."""
     if not _is_row_by_row(read, condition):
         return TRUE
-    return translate(condition, _DaskTranslator(columns, read).read).true
+    return _DaskTranslator(columns, read).necessary(condition)
 
 
 def _is_row_by_row(read: Any, condition: Any) -> bool:
@@ -71,12 +75,13 @@ def _is_row_by_row(read: Any, condition: Any) -> bool:
     return True
 
 
-class _DaskTranslator(Translator):
+class _DaskTranslator(ComputingTranslator):
     def __init__(self, columns: Sequence[Column], frame: Any) -> None:
         super().__init__([column for column in columns if not column.children])
         self._frame = frame
+        self._names = {column.name for column in columns}
 
-    def read(self, node: Any) -> Truth | Branch:
+    def read_node(self, node: Any) -> Truth | Branch:
         if not isinstance(node, nodes.Expr):
             return UNTRANSLATED
         if isinstance(node, nodes.And | nodes.Or):
@@ -94,6 +99,27 @@ class _DaskTranslator(Translator):
         operand = self.operand(node.operands[0])
         return _test(operand, node) if operand else UNTRANSLATED
 
+    def comparison(self, left: Any, operator: Comparison, right: Any) -> Truth:
+        truth = super().comparison(left, operator, right)
+        if isinstance(left, nodes.Expr) and isinstance(right, nodes.Expr):
+            # A column of dates is datetime64, and so unlike what `dt.date` gives.
+            sides = (left, right)
+            is_object = any(isinstance(one, PropertyMap) and one.attr == "date" for one in sides)
+            return UNTRANSLATED if is_object else replace(truth.is_true(), exact=False)
+        return truth
+
+    def compute(self, node: Any) -> Expression | None:
+        if isinstance(node, FunctionMap | PropertyMap) and (series := self.value(node.frame)):
+            is_call = isinstance(node, FunctionMap)
+            arguments, keywords = (list(node.args), node.kwargs) if is_call else ([], {})
+            return of_accessor(node.accessor, node.attr, series, arguments, keywords)
+        if operator := _OPERATORS.get(type(node)):
+            sides = [
+                self.value(one) if isinstance(one, nodes.Expr) else one for one in node.operands
+            ]
+            return of_operator(operator, *sides)
+        return None
+
     def path(self, node: Any) -> Path | None:
         if not isinstance(node, nodes.Projection) or node.frame._name != self._frame._name:
             return None
@@ -101,6 +127,11 @@ class _DaskTranslator(Translator):
         return (name,) if isinstance(name, str) else None
 
     def compare(self, operand: Operand, operator: Comparison, node: Any) -> Truth:
+        if operand.type == pa.date32() and operand.path[0] not in self._names:
+            # `dt.date` gives Python's dates, which equal neither text nor timestamps.
+            if type(node) is not dt.date:
+                return UNTRANSLATED
+            return _one_of(operand, [operand.compare(operator, pa.scalar(node).value)])
         if isinstance(node, str) and _is_moment(operand.type):
             node = _parsed(node, getattr(operand.type, "tz", None))
         if (literal := _literal(operand.type, node)) is None:
@@ -129,10 +160,19 @@ def _test(operand: Operand, node: Any) -> Truth:
             literals = [_literal(operand.type, value) for value in listed]
             if None not in literals:
                 return _one_of(operand, [operand.is_in(literals)])
-    if isinstance(node, FunctionMap) and (node.accessor, node.attr) == ("str", "startswith"):
-        prefix = node.args[0] if len(node.args) == 1 and not node.kwargs else None
-        if isinstance(prefix, str) and operand.type in _STRINGS:
-            return _one_of(operand, [operand.starts_with(prefix.encode())])
+    if isinstance(node, FunctionMap) and node.accessor == "str" and operand.type in _STRINGS:
+        keywords = {
+            key: value for key, value in node.kwargs.items() if (key, value) != ("na", False)
+        }
+        match node.attr, node.args, list(keywords.items()):
+            case "startswith", [str(prefix)], []:
+                return _one_of(operand, [operand.starts_with(prefix.encode())])
+            case "endswith", [str(suffix)], []:
+                return _one_of(operand, [operand.ends_with(suffix)])
+            case "contains", [str(part)], [("regex", False)]:
+                return _one_of(operand, [operand.contains(part)])
+            case "contains", [str(part)], [] if not set(part) & set(r"\.^$*+?{}[]|()"):
+                return _one_of(operand, [operand.contains(part)])
     return UNTRANSLATED
 
 

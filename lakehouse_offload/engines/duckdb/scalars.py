@@ -261,7 +261,12 @@ def of_nested(call: Call, value: Values) -> kernel.Expression | None:
                 at = functions.find(searched, value(wanted))
                 if name == "map_extract_value":
                     return functions.element(searched, at)
-                return kernel.comparison(">", at, kernel.literal(0))
+                is_found = kernel.comparison(">", at, kernel.literal(0))
+                if isinstance(wanted, Constant) and wanted.value is not None:
+                    return is_found
+                # DuckDB knows that an empty collection holds not even a null.
+                is_empty = kernel.comparison("=", functions.size(searched), kernel.literal(0))
+                return kernel.case([(is_empty, kernel.literal(False))], is_found)
     return None
 
 

@@ -24,7 +24,9 @@ _PARTS |= dict.fromkeys(("dayofweek", "weekday"), "weekday_from_sunday")
 _PARTS |= {"week": "iso_week", "weekofyear": "iso_week", "isoyear": "iso_year"}
 _NAMES = {"dayname": "%A", "monthname": "%B"}
 _EPOCHS = {"epoch_ms": 1000, "epoch_us": 1}
-_MOMENTS = ("DATE", "TIMESTAMP", INSTANT)
+_INSTANTS = (INSTANT, INSTANT_NS)
+_IN_NANOSECONDS = ("TIMESTAMP_NS", INSTANT_NS)
+_MOMENTS = ("DATE", "TIMESTAMP", INSTANT, *_IN_NANOSECONDS)
 # Buckets count from 3 January 2000, a Monday, or from the start of that month.
 _BUCKET_ORIGIN, _BUCKET_MONTH = 10_959 * DAY, 360
 
@@ -36,6 +38,8 @@ class Temporal:
     def translated(self, call: Call) -> kernel.Expression | None:
         kind = call.type.name
         match call.name, call.arguments:
+            case _ if kind in _IN_NANOSECONDS and call.name != "OPERATOR_CAST":
+                return None
             case "OPERATOR_CAST", (moment,):
                 return self._cast(moment, call)
             case "to_timestamp", (number,) if number.type.name == "DOUBLE":
@@ -64,8 +68,10 @@ class Temporal:
         if not (moment.type.name == "DATE" or _is_timestamp(moment)):
             return None
         match call.type.name:
-            case "DATE" | "TIMESTAMP" if moment.type.name != INSTANT_NS:
+            case "DATE" | "TIMESTAMP":
                 return _typed(self._wall(moment), call)
+            case "TIMESTAMP_NS" if moment.type.name in ("TIMESTAMP_S", "TIMESTAMP_MS", "TIMESTAMP"):
+                return _typed(self._micros(moment), call)
             case "TIME" if moment.type.name == "TIMESTAMP":
                 return _typed(times.modulo(self._wall(moment), DAY), call)
             case "VARCHAR" if moment.type.name == "DATE":
@@ -80,7 +86,7 @@ class Temporal:
     def _of_moment(
         self, call: Call, moment: Expression, others: list[Expression]
     ) -> kernel.Expression | None:
-        kind, is_instant = call.type.name, moment.type.name == INSTANT
+        kind, is_instant = call.type.name, moment.type.name in _INSTANTS
         match call.name, others:
             case name, [] if name in _PARTS and kind == "BIGINT":
                 return times.part(self._wall(moment), _PARTS[name])
@@ -88,11 +94,10 @@ class Temporal:
                 return times.formatted(self._wall(moment), _NAMES[name])
             case "strftime", [Constant(bytes(pattern))]:
                 return times.formatted(self._wall(moment), pattern.decode())
-            case name, [] if name in _EPOCHS and kind == "BIGINT":
+            case name, [] if name in _EPOCHS and moment.type.name not in _IN_NANOSECONDS:
                 return times.round_divide(self._micros(moment), _EPOCHS[name])
-            case "epoch", [] if kind == "DOUBLE":
-                real = kernel.cast(self._micros(moment), pa.float64())
-                return kernel.arithmetic("/", real, kernel.literal(float(SECOND)), pa.float64())
+            case "epoch", [] if kind == "DOUBLE" and moment.type.name != "TIMESTAMP_NS":
+                return _seconds(self._micros(moment), is_instant)
             case (("+" | "-"), [Call("interval", options=span)]) if kind in _MOMENTS:
                 micros = (span["days"] * DAY + span["micros"]) * (1 if call.name == "+" else -1)
                 if not (span["months"] or (is_instant and span["days"])) and abs(micros) < 2**60:
@@ -115,7 +120,7 @@ class Temporal:
         unit = word.lower().removesuffix("s")
         match call.name, moments:
             case (("date_trunc" | "datetrunc"), [moment]) if unit in WIDTHS | MONTHS:
-                if moment.type.name != INSTANT:
+                if moment.type.name not in _INSTANTS:
                     return _typed(times.truncated(self._micros(moment), unit), call)
                 zone = self._zone()
                 if WIDTHS.get(unit, DAY) >= WIDTHS["hour"]:
@@ -125,12 +130,12 @@ class Temporal:
                     return _typed(times.truncated(self._micros(moment, zone), unit), call)
             case (("date_diff" | "datediff"), [start, end]) if start.type == end.type:
                 if unit in WIDTHS | MONTHS and unit != "week":
-                    is_plain = start.type.name != INSTANT or not self._zone().edges
+                    is_plain = start.type.name not in _INSTANTS or not self._zone().edges
                     if is_plain or WIDTHS.get(unit, DAY) <= SECOND:
                         return self._difference(unit, start, end)
             case "timezone", [moment] if moment.type.name != "DATE":
                 zone, micros = times.zone_named(word, local_times), self._micros(moment)
-                is_instant = moment.type.name == INSTANT
+                is_instant = moment.type.name in _INSTANTS
                 return _typed(zone.wall(micros) if is_instant else zone.instant(micros), call)
         return None
 
@@ -169,6 +174,19 @@ def _are_moments(arguments: list[Expression]) -> bool:
 def _is_timestamp(moment: Expression) -> bool:
     stored = getattr(moment, "arrow_type", pa.null())
     return moment.type.name.startswith("TIMESTAMP") or bool(pa.types.is_timestamp(stored))
+
+
+def _seconds(micros: kernel.Expression, is_instant: bool) -> kernel.Expression:
+    """DuckDB rounds an instant's milliseconds and its microseconds apart."""
+
+    def divided(number: kernel.Expression, divisor: float) -> kernel.Expression:
+        real = kernel.cast(number, pa.float64())
+        return kernel.arithmetic("/", real, kernel.literal(divisor), pa.float64())
+
+    if not is_instant:
+        return divided(micros, 1e6)
+    whole, rest = times.floor_divide(micros, 1000), times.modulo(micros, 1000)
+    return kernel.arithmetic("+", divided(whole, 1e3), divided(rest, 1e6), pa.float64())
 
 
 def _typed(micros: kernel.Expression, call: Call) -> kernel.Expression:

@@ -12,8 +12,10 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
+from lakehouse_offload.engines.polars.values import of_function
 from lakehouse_offload.filters.arrow_literals import comparand, members
-from lakehouse_offload.filters.operands import Comparison, FloatOrder, Operand, Translator
+from lakehouse_offload.filters.computed import ComputingTranslator, is_text, of_one_type
+from lakehouse_offload.filters.operands import Comparison, FloatOrder, Operand
 from lakehouse_offload.filters.truth import (
     UNKNOWN,
     UNTRANSLATED,
@@ -22,11 +24,11 @@ from lakehouse_offload.filters.truth import (
     both,
     either,
     opposite,
-    translate,
 )
+from lakehouse_offload.model import expression as kernel
 from lakehouse_offload.model.columns import Column, Path
 from lakehouse_offload.model.predicate import TRUE, Predicate
-from lakehouse_offload.model.values import is_bytes
+from lakehouse_offload.model.values import is_bytes, storage_type, to_values
 
 _COMPARISONS: dict[str, Comparison] = {
     "Eq": "=",
@@ -36,6 +38,7 @@ _COMPARISONS: dict[str, Comparison] = {
     "Gt": ">",
     "GtEq": ">=",
 }
+_MAX_LITERAL_BYTES = 2000
 _FLOATS = {"Float32": pl.Float32, "Float64": pl.Float64}
 
 
@@ -45,13 +48,13 @@ def necessary_predicate(columns: Sequence[Column], expression: pl.Expr) -> Predi
         tree = json.loads(expression.meta.serialize(format="json"))
     except (pl.exceptions.PolarsError, RecursionError):
         return TRUE  # a Python function that does not pickle, or thousands of levels
-    return translate(tree, _PolarsTranslator(columns).read).true
+    return _PolarsTranslator(columns).necessary(tree)
 
 
-class _PolarsTranslator(Translator):
+class _PolarsTranslator(ComputingTranslator):
     floats = FloatOrder.NAN_LAST
 
-    def read(self, node: Any) -> Truth | Branch:
+    def read_node(self, node: Any) -> Truth | Branch:
         match _parts(node):
             case [("And" | "Or") as name], [_, _] as terms:
                 return Branch(both if name == "And" else either, terms)
@@ -62,10 +65,25 @@ class _PolarsTranslator(Translator):
             case ["Boolean", "IsBetween", "closed", closed], [tested, low, high]:
                 if closed in ("Both", "Left", "Right", "None"):
                     return self.between(tested, low, high, closed.lower())
-            case function, [tested, *arguments] if operand := self.operand(tested):
-                if function[0] != "StructExpr":
+            case ["Boolean" | "StringExpr", *_] as function, [tested, *arguments]:
+                if operand := self.operand(tested):
                     return _test(operand, function, list(map(_literal, arguments)))
         return flag.as_condition() if (flag := self.operand(node)) else UNTRANSLATED
+
+    def compute(self, node: Any) -> kernel.Expression | None:
+        match _words(node):
+            case ["Literal", "Dyn", "Int", int(number)] if abs(number) < 2**63:
+                return kernel.literal(number)
+            case ["Literal", *_]:
+                return _constant(node)
+        function, inputs = _parts(node)
+        if function == ["Ternary"]:
+            when, then, otherwise = self.is_true(inputs[0]), *map(self.value, inputs[1:])
+            if when and then and otherwise and of_one_type([then, otherwise]):
+                return kernel.case([(when, then)], otherwise)
+            return None
+        arguments = [value for one in inputs if (value := self.value(one))]
+        return of_function(function, arguments) if 0 < len(inputs) == len(arguments) else None
 
     def path(self, node: Any) -> Path | None:
         match _parts(node):
@@ -93,6 +111,11 @@ def _parts(node: Any) -> tuple[list[Any], list[Any]]:
             return _words(operator), [left, right]
         case ["Function", {"function": function, "input": list(inputs), **rest}] if not rest:
             return _words(function), inputs
+        case ["Ternary", {"predicate": when, "truthy": then, "falsy": other, **rest}] if not rest:
+            return ["Ternary"], [when, then, other]
+        case ["Cast", {"expr": inner, "dtype": kind, "options": mode, **rest}] if not rest:
+            if mode in ("Strict", "NonStrict", "Overflowing"):
+                return ["Cast", *_words(kind)], [inner]
     return words, []
 
 
@@ -118,6 +141,18 @@ def _test(operand: Operand, function: list[Any], arguments: list[pl.Series | Non
             return operand.is_nan() if name == "IsNan" else ~operand.is_nan()
         case ["StringExpr", "StartsWith"], [str(prefix)] if is_bytes(operand.type):
             return operand.starts_with(prefix.encode())
+        case ["StringExpr", "EndsWith"], [str(suffix)] if is_text(operand.type):
+            return operand.ends_with(suffix)
+        case ["StringExpr", "Contains", {"literal": bool(plain), "strict": bool(), **rest}], [
+            str(pattern)
+        ] if is_text(operand.type) and not rest:
+            # Polars has the same library of regular expressions, if not the same Unicode tables.
+            is_alike = "(?" not in pattern.removeprefix("(?i)") and pattern.isascii()
+            return (
+                operand.contains(pattern)
+                if plain
+                else operand.matches(pattern if is_alike else None)
+            )
         case ["Boolean", "IsIn", "nulls_equal", False], [pl.Series() as listed]:
             if _is_comparable(operand, listed.dtype):
                 values = members(operand.type, _arrow(listed))
@@ -148,6 +183,15 @@ def _literal(node: Any) -> pl.Series | None:
             is_usable = not found.dtype.is_float() and found.dtype not in (pl.Int128, pl.UInt128)
             return found if is_usable else None
     return None
+
+
+def _constant(node: Any) -> kernel.Expression | None:
+    values = _literal(node)
+    if values is None or len(values) != 1 or values.dtype.is_nested():
+        return None
+    array = _arrow(values)
+    is_plain = storage_type(array.type) == array.type and array.nbytes < _MAX_LITERAL_BYTES
+    return kernel.LiteralValue(array.type, to_values(array)[0]) if is_plain else None
 
 
 def _arrow(values: pl.Series) -> pa.Array:

@@ -7,6 +7,7 @@ import pyarrow as pa
 from pyspark.sql import datasource as spark
 
 from lakehouse_offload.filters.arrow_literals import comparand
+from lakehouse_offload.filters.computed import is_text
 from lakehouse_offload.filters.operands import Comparison, FloatOrder, Operand, Translator
 from lakehouse_offload.filters.truth import UNTRANSLATED, Branch, Truth, both, opposite, translate
 from lakehouse_offload.model.columns import Column, Path
@@ -48,6 +49,10 @@ class _SparkTranslator(Translator):
                 return self.compare(operand, "=", node.value).is_true()
             case spark.StringStartsWith(value=str(prefix)) if is_bytes(operand.type):
                 return operand.starts_with(prefix.encode())
+            case spark.StringEndsWith(value=str(suffix)) if is_text(operand.type):
+                return operand.ends_with(suffix)
+            case spark.StringContains(value=str(part)) if is_text(operand.type):
+                return operand.contains(part)
             case spark.In():
                 literals = [_literal(operand, value) for value in node.value if value is not None]
                 if None not in literals:
