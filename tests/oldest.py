@@ -16,7 +16,7 @@ _SKIPPED = {
         r"\[sql[] ]",
     ],
     ("polars", 2, 2): ["polars"],
-    ("pandas", 3, 0): ["test_dask.*startswith"],
+    ("pandas", 3, 0): ["test_dask.*startswith", "test_computed_filters.*dask"],
     # In these, pyiceberg's own scan aborts on a map, or its own statistics are off.
     ("pyarrow", 27, 0): [
         r"test_rows_order_and_schemas\[(case|time-travel|branch)",

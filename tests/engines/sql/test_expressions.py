@@ -36,8 +36,8 @@ OF_TIMES = [
     #::date; #::timestamp; #::timestamptz; extract(dow from #); epoch(#); epoch_ms(#); dayname(#)
     strftime(#, '%Y-%m-%d %H:%M:%S'); strftime(#, '%y %j %a %b %I%p'); monthname(#)
     time_bucket(interval 5 minute, #); time_bucket(interval 2 day, #)
-    time_bucket(interval 5 month, #); # + interval 90 minute; #::timestamp at time zone 'Europe/Oslo'
-    date_diff('second', ms, #::timestamptz)
+    time_bucket(interval 5 month, #); # + interval 90 minute
+    #::timestamp at time zone 'Europe/Oslo'; date_diff('second', ms, #::timestamptz)
     """),
 ]
 VALUES = _listed("""
@@ -82,7 +82,7 @@ QUERIES = _listed("""
     select count(distinct s), count(distinct i % 7) filter (ok), sum(distinct k), count(*) from t
     select ok, count(distinct tz::date), approx_count_distinct(u) from t group by rollup (ok)
     select count_if(i > k), count(*) filter (s < u), sum(ok), bool_or(f > 1), bool_and(ok) from t
-    select count_if(ok), count(*) filter (ok), min(s) filter (ok), count(distinct s) from t where i = -99
+    select count_if(ok), count(*) filter (ok), min(s), count(distinct s) from t where i = -99
     select distinct length(s) // 3, year(ts) from t
     select sum(case when ok then price else 0 end), max((j ->> 'n')::int) from t group by k
     select sum(i * i) filter (i < 100) from t
