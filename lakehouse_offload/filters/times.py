@@ -47,6 +47,10 @@ class Zone:
     def wall(self, instant: Expression) -> Expression:
         return _shift(instant, self.edges, self.offsets) if self.edges else instant
 
+    def known(self, instant: Expression) -> Expression:
+        """Give the instant itself, and fail where its offset is not known."""
+        return _shift(instant, (self.edges[0], self.edges[-1]), [0]) if self.edges else instant
+
     def instant(self, wall: Expression) -> Expression:
         """A time that clocks show twice is the later, and one that they skip has the old offset."""
         if not self.edges:

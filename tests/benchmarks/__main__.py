@@ -15,6 +15,7 @@ SECTIONS = (
     "matrix",
     "kernel",
     "sql",
+    "events",
     "rows",
     "writes",
     "neighbour",

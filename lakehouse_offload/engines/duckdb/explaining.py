@@ -111,9 +111,14 @@ def _text(predicate: Predicate, columns: Sequence[Column], is_inner: bool = Fals
 
 def _computed_text(condition: Expression) -> str:
     match condition:
-        case Apply(_, (ColumnRef(_, left), ColumnRef(_, right)), function) if function in _SIGNS:
-            return f"{'.'.join(left)} {_SIGNS[function]} {'.'.join(right)}"
-    return f"a test computed from {', '.join(map('.'.join, paths_in([condition])))}"
+        case Apply(_, (left, right), function) if function in _SIGNS:
+            return f"{_computed_text(left)} {_SIGNS[function]} {_computed_text(right)}"
+        case Apply(_, (inner, *_), "cast" | "recover"):
+            return _computed_text(inner)
+        case ColumnRef(_, path):
+            return ".".join(path)
+    noun = "a test" if condition.type == pa.bool_() else "a value"
+    return f"{noun} computed from {', '.join(map('.'.join, paths_in([condition]))) or 'constants'}"
 
 
 def _test_text(test: tests.Test, kind: pa.DataType) -> str:

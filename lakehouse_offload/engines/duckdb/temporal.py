@@ -67,17 +67,19 @@ class Temporal:
     def _cast(self, moment: Expression, call: Call) -> kernel.Expression | None:
         if not (moment.type.name == "DATE" or _is_timestamp(moment)):
             return None
+        # Functions drop nanoseconds. Casts round them, but for those that apply the zone.
+        rounds = moment.type.name != INSTANT_NS or call.type.name == INSTANT
         match call.type.name:
             case "DATE" | "TIMESTAMP":
-                return _typed(self._wall(moment), call)
+                return _typed(self._wall(moment, rounds), call)
             case "TIMESTAMP_NS" if moment.type.name in ("TIMESTAMP_S", "TIMESTAMP_MS", "TIMESTAMP"):
-                return _typed(self._micros(moment), call)
+                return _typed(self._micros(moment, rounds), call)
             case "TIME" if moment.type.name == "TIMESTAMP":
-                return _typed(times.modulo(self._wall(moment), DAY), call)
+                return _typed(times.modulo(self._wall(moment, rounds), DAY), call)
             case "VARCHAR" if moment.type.name == "DATE":
-                return times.formatted(self._wall(moment), "%Y-%m-%d")
+                return times.formatted(self._wall(moment, rounds), "%Y-%m-%d")
             case name if name == INSTANT:
-                micros = self._micros(moment)
+                micros = self._micros(moment, rounds)
                 return _typed(
                     micros if self._is_instant(moment) else self._zone().instant(micros), call
                 )
@@ -127,7 +129,7 @@ class Temporal:
                     return _typed(zone.instant(times.truncated(self._wall(moment), unit)), call)
                 # Smaller units keep the instant's offset, where clocks show a time twice.
                 if not any(offset % WIDTHS[unit] for offset in zone.offsets):
-                    return _typed(times.truncated(self._micros(moment, zone), unit), call)
+                    return _typed(times.truncated(zone.known(self._micros(moment)), unit), call)
             case (("date_diff" | "datediff"), [start, end]) if start.type == end.type:
                 if unit in WIDTHS | MONTHS and unit != "week":
                     is_plain = start.type.name not in _INSTANTS or not self._zone().edges
@@ -149,15 +151,11 @@ class Temporal:
         ]
         return kernel.arithmetic("-", counts[0], counts[1], pa.int64())
 
-    def _micros(self, moment: Expression, known_to: Zone | None = None) -> kernel.Expression:
-        """With a zone, it fails for the times whose offsets are not known."""
-        micros = times.to_micros(self._value(moment), rounds=True)
-        if known_to and known_to.edges:
-            return Zone((known_to.edges[0], known_to.edges[-1]), (0,)).wall(micros)
-        return micros
+    def _micros(self, moment: Expression, rounds: bool = False) -> kernel.Expression:
+        return times.to_micros(self._value(moment), rounds)
 
-    def _wall(self, moment: Expression) -> kernel.Expression:
-        micros = self._micros(moment)
+    def _wall(self, moment: Expression, rounds: bool = False) -> kernel.Expression:
+        micros = self._micros(moment, rounds)
         return self._zone().wall(micros) if self._is_instant(moment) else micros
 
     def _is_instant(self, moment: Expression) -> bool:

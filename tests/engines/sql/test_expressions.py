@@ -164,7 +164,7 @@ def test_values(tables, oracle, side):
 def test_each_type_of_timestamp(column, tables, oracle, side):
     lacking = () if column == "ts" else ("epoch", "# +")
     texts = [text.replace("#", column) for text in OF_TIMES if not text.startswith(lacking)]
-    texts += ["epoch(nz)"]
+    texts += ["epoch(nz)"] * (column == "nz")
     _check_values(texts, tables["t"], oracle, side, ZONES[1])
 
 

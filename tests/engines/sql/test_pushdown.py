@@ -23,7 +23,7 @@ PUSHED = {
     "select id from t where point.x = 3": "Filter: point.x = 3",
     "select id from t where year(day) = 2027": "Row groups: 8 pruned, 0 offloaded, 0 read locally",
     "select id from t where point.x > shop": "Filter: shop < point.x",
-    "select id from t where id + shop = 9": "Not pushed: a filter on id, shop",
+    "select id from t where xor(id, shop) = 9": "Not pushed: a filter on id, shop",
     "with c as (select id as n, * from t) select item from c where n = 5": "Filter: id = 5",
     "select a from t v(a) where a = 5": "Columns: id",
     """select count(*) from t where "odd ""name""; --" <> 'it''s'""": "Aggregate: count(*)",
