@@ -19,7 +19,7 @@ create macro under(n, salt, size) as (hash(n, salt) % size)::int;
 select
     n as id,
     timestamptz '2026-03-01Z' + to_microseconds(n * (2592 * 10**9 // $rows)::bigint) as ts,
-    case when under(n, 1, 200) = 0 then 'ERROR' else pick(n, 2, ['INFO', 'info', 'DEBUG']) end as level,
+    if(under(n, 1, 200) = 0, 'ERROR', pick(n, 2, ['INFO', 'info', 'DEBUG'])) as level,
     'service-' || under(n, 3, 12) as service,
     under(n, 4, 2000)::bigint as user_id,
     pick(n, 5, [200, 200, 200, 200, 204, 302, 404, 500]) as status,

@@ -67,10 +67,10 @@ class Temporal:
     def _cast(self, moment: Expression, call: Call) -> kernel.Expression | None:
         if not (moment.type.name == "DATE" or _is_timestamp(moment)):
             return None
-        # Functions drop nanoseconds. Casts round them, but for those that apply the zone.
+        # Functions drop nanoseconds. Casts round them, but for an instant's to a date.
         rounds = moment.type.name != INSTANT_NS or call.type.name == INSTANT
         match call.type.name:
-            case "DATE" | "TIMESTAMP":
+            case name if name == "DATE" or (name == "TIMESTAMP" and rounds):
                 return _typed(self._wall(moment, rounds), call)
             case "TIMESTAMP_NS" if moment.type.name in ("TIMESTAMP_S", "TIMESTAMP_MS", "TIMESTAMP"):
                 return _typed(self._micros(moment, rounds), call)

@@ -162,8 +162,8 @@ def test_values(tables, oracle, side):
 
 @pytest.mark.parametrize("column", ["ts", "ns", "nz"])
 def test_each_type_of_timestamp(column, tables, oracle, side):
-    lacking = () if column == "ts" else ("epoch", "# +")
-    texts = [text.replace("#", column) for text in OF_TIMES if not text.startswith(lacking)]
+    lacking = {"ts": "$^", "ns": r"epoch|\+", "nz": r"epoch|\+|timestamp\b"}[column]
+    texts = [text.replace("#", column) for text in OF_TIMES if not re.search(lacking, text)]
     texts += ["epoch(nz)"] * (column == "nz")
     _check_values(texts, tables["t"], oracle, side, ZONES[1])
 
