@@ -36,12 +36,13 @@ TRANSLATED = [
     *(field("St", "A") == 1, field("St", "A").is_null(), field("St").is_null()),
     *(field("list").is_valid(), (i > 1) | (x > 0), ~((i > 1) & (x > 0))),
     ~pc.if_else(i.is_null(), pa.scalar(None, pa.bool_()), i.isin([1])),
+    *(field("id") > i, pc.ends_with(s, "s")),
 ]
 ON_THE_CLIENT = [
-    *(field("id") + 1 == 3, field("id") > i, pc.utf8_upper(s) == "A", field(0) > 3),
+    *(field("id") + 1 == 3, pc.utf8_upper(s) == "A", field(0) > 3),
     *(x.isin([math.nan]), ~x.isin([math.nan, 1.0]), i.cast("string") == "1", i.isin(["1"])),
     *(pc.starts_with(s, "a", ignore_case=True), pc.match_like(s, "a_"), (i > 1).is_null()),
-    (field("id") > 2) & ~(pc.ends_with(s, "s") | (i == 10)),
+    (field("id") > 2) & ~(pc.ends_with(s, "s", ignore_case=True) | (i == 10)),
 ]
 
 
