@@ -260,26 +260,28 @@ class AlignedWriter:
 MAX_ROW_BYTES: int
 MAX_ROW_OBJECT_BYTES: int
 
-class RowTooLargeError(NativeError):
-    """Its arguments are the row's number and its size."""
-
 def row_refusal(errno: int) -> str | None:
     """Name the `Refusal` of rows.fbs that an error number stands for, if it is one."""
+
+def group_by_object(keys: Sequence[bytes], objects: int) -> dict[int, list[int]]:
+    """Return the positions of the keys that belong in each row object."""
 
 class RowLayout:
     """Columns as row objects hold them. Batches match them by name, and nested ones by position."""
 
     def __init__(self, schema: bytes) -> None:
         """Take an IPC schema whose fields have a `label`, and maybe a `default`, as metadata."""
-    def encode_row(self, batch: Any) -> bytes:
-        """Return the FlexBuffer of the first row, with the columns that the batch has."""
-    def decode_row(self, values: bytes) -> Exported: ...
-    def encode_key(self, batch: Any, objects: int) -> tuple[int, bytes]:
-        """Take the layout's columns as a key, and return the first row's object and key."""
+    def encode_rows(self, batch: Any) -> list[bytes]:
+        """Return the FlexBuffer of each row, with the columns that the batch has."""
+    def decode_rows(self, rows: Sequence[bytes]) -> Exported: ...
+    def encode_keys(self, batch: Any) -> list[bytes]:
+        """Take the layout's columns as a key, and return each row's."""
     def decode_keys(self, keys: bytes) -> Exported: ...
     def hash_keys(self, batch: Any) -> bytes:
         """Return a native 64-bit integer for each row."""
-    def selection(self, flushed: int, tested: Sequence[Sequence[int]], filter: Expression) -> bytes:
+    def selection(
+        self, flushed: int, tested: Sequence[Sequence[int]], filter: Expression, itemised: bool
+    ) -> bytes:
         """Return the request for pending keys, and for these columns of the rows that match."""
 
 class RowWrite:
@@ -294,37 +296,46 @@ class RowWrite:
     @staticmethod
     def trim(through: int) -> RowWrite: ...
     @staticmethod
-    def patch(key: bytes, changes: bytes, base: bytes | None, flushed: int) -> RowWrite: ...
+    def undo(after_millis: int, until_millis: int, through: int) -> RowWrite: ...
     @staticmethod
-    def puts(
-        batches: Sequence[Any], key: RowLayout, columns: RowLayout | None, objects: int
-    ) -> list[list[RowWrite]]:
-        """Return each object's writes, in order. Without `columns` they are of tombstones."""
+    def put(changes: Sequence[tuple[Any, ...]], order: str, flushed: int | None) -> RowWrite:
+        """Take `rowstore.objects.RowChange`s, and the name of an `Order`."""
     def encode(self, deadline_millis: int) -> bytes: ...
 
-class FoundRow:
-    """An object's header, and its record for a key."""
+class RowHeader:
+    """A `Header` of rows.fbs."""
 
+    version: int
     open: int
-    written_seconds: int
+    trimmed: int
+    closed: bool
     records: int
     size_bytes: int
-    epoch: int
-    """0 if the key has no record."""
-    values: bytes | None
+    written_seconds: int
+    pending_since_ms: int
+    undone_ms: int
+
+class FoundRows:
+    """A `Found` of rows.fbs."""
+
+    header: RowHeader
+    records: dict[bytes, tuple[int, int, bytes | None]]
+    """By key: the epoch, the time of writing, and the row unless it was deleted."""
+    refusals: list[str | None]
 
     @staticmethod
-    def request(key: bytes) -> bytes: ...
+    def request(keys: Sequence[bytes], trial: RowWrite | None = None) -> bytes: ...
     def __init__(self, reply: bytes) -> None: ...
 
 class SelectedRows:
     """A `Selected` of rows.fbs."""
 
-    trimmed: int
-    size_bytes: int
+    header: RowHeader
     key_count: int
     keys: bytes
     rows: bytes
+    written_ms: dict[bytes, int]
+    row_keys: list[int]
 
     def __init__(self, payload: bytes) -> None: ...
     @staticmethod

@@ -6,6 +6,9 @@ With no argument, a sample works in a temporary folder and scans in the client. 
 
 import argparse
 import json
+import os
+import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -57,6 +60,30 @@ def open_playground() -> Iterator[Playground]:
         catalog = lo.load_catalog("samples", type="sql", uri=uri, warehouse=folder, **properties)
         catalog.create_namespace("shop")
         yield Playground(Path(folder), properties, catalog, on_ceph=bool(cluster))
+
+
+@contextmanager
+def postgres_server(settings: str = "") -> Iterator[str]:
+    """Give the connection string of a throwaway PostgreSQL, which listens on a socket only."""
+    if not (programs := max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)):
+        sys.exit(
+            "PostgreSQL is not installed; run `make setup`, or install the package postgresql."
+        )
+    user = "postgres" if os.getuid() == 0 else None  # It refuses to run as root.
+    with tempfile.TemporaryDirectory() as folder:
+        if user:
+            shutil.chown(folder, user)
+
+        def run(program: str, *arguments: str) -> None:
+            line = [str(programs / program), "-D", f"{folder}/data", *arguments]
+            subprocess.run(line, user=user, cwd=folder, check=True, capture_output=True)
+
+        run("initdb", "--auth=trust", "--username=sample", "--no-sync")
+        run("pg_ctl", "start", "-l", "log", "-o", f"-c listen_addresses= -k {folder} {settings}")
+        try:
+            yield f"host={folder} user=sample dbname=postgres"
+        finally:
+            run("pg_ctl", "stop", "-m", "immediate")
 
 
 def orders(count: int = 200_000) -> pa.Table:

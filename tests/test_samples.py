@@ -19,6 +19,11 @@ EXPECTED = {
         "pending: 2 refunded orders, of which other engines see 0",
         "flushed: other engines see 2",
     ],
+    "postgres_mirror": [
+        "killed the mirror; starting it again",
+        "the mirror equals the source: True",
+        "and so does what other engines read: True",
+    ],
     "polars_query": [
         "BR: 204 orders, 811 items",
         "DE: 201 orders, 809 items",
@@ -51,7 +56,7 @@ def offloaded_by(name, folder, *arguments):
     return int(re.search(r"^row groups: (\d+) in OSDs", ended.stdout, re.MULTILINE)[1])
 
 
-@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - {"row_updates"}))
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - {"row_updates", "postgres_mirror"}))
 def test_without_ceph(name, tmp_path):
     assert offloaded_by(name, tmp_path) == 0
 

@@ -1,6 +1,5 @@
 """`lakehouse-offload gc`: list or remove our own leftovers."""
 
-import re
 import time
 from datetime import timedelta
 from functools import partial
@@ -9,7 +8,7 @@ import click
 from pyiceberg.io.pyarrow import PyArrowFileIO
 
 from lakehouse_offload.cli.each_table import for_each_table
-from lakehouse_offload.cli.options import connection_options
+from lakehouse_offload.cli.options import connection_options, duration
 from lakehouse_offload.cli.output import (
     counted,
     format_bytes,
@@ -33,18 +32,6 @@ from lakehouse_offload.rows.set_aside import unclaimed_in
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.s3_access import delta_options
 
-_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
-_ABBREVIATIONS = {"secs": "seconds", "mins": "minutes", "hr": "hours", "hrs": "hours"}
-
-
-def _duration(_: click.Context, __: click.Parameter, text: str) -> timedelta:
-    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)\s*([a-z]*)", text.strip().lower())
-    if match and (match[2] or not float(match[1])):  # Only zero means the same in every unit.
-        for unit in _UNITS:
-            if unit.startswith(_ABBREVIATIONS.get(match[2], match[2])):
-                return timedelta(**{unit: float(match[1])})
-    raise click.BadParameter("write a number and a unit, such as 90m, 12h or 3d")
-
 
 @click.command()
 @click.argument("name", metavar="TABLE|NAMESPACE")
@@ -54,7 +41,7 @@ def _duration(_: click.Context, __: click.Parameter, text: str) -> timedelta:
     metavar="DURATION",
     default=f"{DEFAULT_GRACE.days}d",
     show_default=True,
-    callback=_duration,
+    callback=duration,
     help="Spare whatever is younger than this.",
 )
 @connection_options

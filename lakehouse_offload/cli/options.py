@@ -1,8 +1,10 @@
 """The options that say where tables and Ceph are. They may stand before or after a command."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +12,9 @@ import click
 from pyiceberg.utils.config import Config
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
+_ABBREVIATIONS = {"secs": "seconds", "mins": "minutes", "hr": "hours", "hrs": "hours"}
 
 
 @dataclass
@@ -72,6 +77,17 @@ def connection_options(command: Command) -> Command:
     for add in reversed(options):
         command = add(command)
     return command
+
+
+def duration(_: click.Context, __: click.Parameter, text: str | None) -> timedelta | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)\s*([a-z]*)", text.strip().lower())
+    if match and (match[2] or not float(match[1])):  # Only zero means the same in every unit.
+        for unit in _UNITS:
+            if unit.startswith(_ABBREVIATIONS.get(match[2], match[2])):
+                return timedelta(**{unit: float(match[1])})
+    raise click.BadParameter("write a number and a unit, such as 90m, 12h or 3d")
 
 
 def _catalog(_: click.Context, __: click.Parameter, name: str | None) -> None:

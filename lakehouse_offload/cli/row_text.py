@@ -1,4 +1,4 @@
-"""COLUMN=VALUE arguments, read as the column's type says."""
+"""COLUMN=VALUE arguments and JSON values, read as the column's type says."""
 
 import datetime as dt
 import json
@@ -32,14 +32,19 @@ def parse_assignments(texts: Iterable[str], columns: Sequence[Column]) -> dict[s
         column = find_column(columns, (name.strip(),))
         if column.name in values:
             raise InvalidInputError(f"the column {column.name!r} is given twice")
-        try:
-            values[column.name] = _from_text(given, column)
-        except (ValueError, KeyError, ArithmeticError, RecursionError) as error:
-            form = _FORMS.get(family_of(column.type), "as JSON")
-            raise InvalidInputError(
-                f"{given!r} is no value for {column.name!r} ({column.type}); write it {form}"
-            ) from error
+        values[column.name] = from_json(given, column)
     return values
+
+
+def from_json(value: Any, column: Column) -> Any:
+    """Text is read as the column's type says, at any depth. Other values stay as they are."""
+    try:
+        return _from_text(value, column) if isinstance(value, str) else _from_json(value, column)
+    except (ValueError, KeyError, ArithmeticError, RecursionError) as error:
+        form = _FORMS.get(family_of(column.type), "as JSON")
+        raise InvalidInputError(
+            f"{value!r:.200} is no value for {column.name!r} ({column.type}); write it {form}"
+        ) from error
 
 
 def _from_text(text: str, column: Column) -> Any:

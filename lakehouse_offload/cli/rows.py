@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 from lakehouse_offload.cli.options import connection_options
 from lakehouse_offload.cli.output import counted, print_line
 from lakehouse_offload.cli.results import format_option, print_rows
+from lakehouse_offload.cli.row_feeds import apply, flush, flush_summary
 from lakehouse_offload.cli.row_text import parse_assignments
 from lakehouse_offload.cli.tables import caller_properties, catalog_for, open_table, table_exists
 from lakehouse_offload.errors import InvalidInputError
@@ -21,7 +22,6 @@ from lakehouse_offload.rows.lifecycle import (
 )
 from lakehouse_offload.rows.set_aside import discard_rows, export_rows
 from lakehouse_offload.rows.table import MissingRowError, Rows
-from lakehouse_offload.rowstore.flush import FlushReport
 
 _table = click.argument("table")
 _key = click.argument("key", metavar="COLUMN=VALUE...", nargs=-1, required=True)
@@ -40,16 +40,21 @@ def rows() -> None:
     "-k", "--key", metavar="COLUMNS", multiple=True, required=True, help="Such as id, or a,b."
 )
 @click.option(
+    "--sequence", metavar="COLUMN", help="Among the writes to a key, its highest value wins."
+)
+@click.option(
     "--objects",
     default=DEFAULT_OBJECTS,
     show_default=True,
     help="How many row objects to spread keys over. Each holds 8 MiB.",
 )
 @connection_options
-def enable(table: str, key: tuple[str, ...], objects: int) -> None:
+def enable(table: str, key: tuple[str, ...], sequence: str | None, objects: int) -> None:
     """Give a table row objects. Its keys must be unique and not null."""
     names = [name.strip() for listed in key for name in listed.split(",") if name.strip()]
-    enabled = enable_rows(open_table(table), names, objects=objects)
+    enabled = enable_rows(
+        open_table(table), names, sequence=sequence and sequence.strip(), objects=objects
+    )
     print_line(f"{table}: rows are enabled, keyed by {', '.join(enabled.key)}")
 
 
@@ -104,12 +109,8 @@ def delete(table: str, key: tuple[str, ...]) -> None:
     opened.delete(parse_assignments(key, opened.columns))
 
 
-@rows.command()
-@_table
-@connection_options
-def flush(table: str) -> None:
-    """Commit the pending rows, so that every engine sees them."""
-    print_line(f"{table}: {_flushed(open_rows(open_table(table)).flush())}")
+rows.add_command(apply)
+rows.add_command(flush)
 
 
 @rows.command()
@@ -119,7 +120,7 @@ def flush(table: str) -> None:
 def disable(table: str, discard: bool) -> None:
     """Flush a table, and remove its row objects."""
     report = disable_rows(open_table(table), discard=discard)
-    print_line(f"{table}: {'' if discard else _flushed(report) + '; '}rows are disabled")
+    print_line(f"{table}: {'' if discard else flush_summary(report) + '; '}rows are disabled")
 
 
 @rows.command()
@@ -183,13 +184,3 @@ def _named(name: str) -> dict[str, Any]:
 def _split(opened: Rows, values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     key = {name: values[name] for name in opened.key if name in values}
     return key, {name: value for name, value in values.items() if name not in key}
-
-
-def _flushed(report: FlushReport) -> str:
-    if report == FlushReport():
-        return "nothing was pending"
-    return (
-        f"flushed {counted(report.rows_written, 'row')} and "
-        f"{counted(report.rows_deleted, 'delete')}, rewriting "
-        f"{counted(report.files_rewritten, 'file')}"
-    )

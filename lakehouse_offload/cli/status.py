@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from datetime import timedelta
 from typing import Any
 
 import click
@@ -39,9 +40,11 @@ def _pending(rows: RowsStatus) -> str:
     objects = f"{counted(rows.objects, 'row object')} keyed by {', '.join(rows.key)}"
     if rows.problem:
         return f"Pending rows in {objects} are unknown: {rows.problem}"
+    age = rows.oldest_pending_seconds
+    oldest = "" if age is None else f"; the oldest is {timedelta(seconds=round(age))} old"
     return (
         f"{counted(rows.pending_rows, 'pending row')} in {objects} "
-        f"({format_bytes(rows.size_bytes)}; the fullest is at {rows.fullest_share:.0%})"
+        f"({format_bytes(rows.size_bytes)}; the fullest is at {rows.fullest_share:.0%}){oldest}"
     )
 
 

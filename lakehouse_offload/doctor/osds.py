@@ -138,7 +138,7 @@ class OsdSurvey:
             operation_code(connection, unused, lambda objects: objects.remove_object(name))
 
     def _worker_state(self, target: ObjectName) -> Finding:
-        code = method_code(self._connection, target, "find_row", _native.FoundRow.request(b""))
+        code = method_code(self._connection, target, "find_row", _native.FoundRows.request([]))
         if _native.row_refusal(code) == "WrongVersion":
             return _OLD_CLASS
         try:

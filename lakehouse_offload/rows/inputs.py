@@ -28,46 +28,72 @@ _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 # Beyond these years there is no Python value, and no partition value in either format.
 _FIRST_DAY, _LAST_DAY = ((day - dt.date(1970, 1, 1)).days for day in (dt.date.min, dt.date.max))
 _UNITS_PER_DAY = {"s": 86_400, "ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9}
+# Values that Arrow takes as they are, and that so need no check one by one.
+_EXACT_TYPES: dict[int, tuple[type, ...]] = {
+    kind.id: (python,)
+    for python, kinds in {
+        int: [pa.int8(), pa.int16(), pa.int32(), pa.int64()],
+        float: [pa.float64()],
+        bool: [pa.bool_()],
+        str: [pa.string(), pa.large_string()],
+    }.items()
+    for kind in kinds
+}
 _REFUSED = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
-def key_batch(key: Any, columns: Sequence[Column]) -> pa.RecordBatch:
-    """Return a key, given as a dict, as one row."""
+GivenRows = pa.Table | Sequence[Mapping[str, Any]]
+
+
+def key_batch(keys: GivenRows, columns: Sequence[Column]) -> pa.RecordBatch:
     names = [column.name for column in columns]
-    if not isinstance(key, Mapping) or set(key) != set(names):
-        given = f"has {list(key)}" if isinstance(key, Mapping) else f"is a {type(key).__name__}"
-        raise InvalidInputError(f"a key is a dict of just the columns {names}; this one {given}")
-    for name in names:
-        if key[name] is None:
+    if isinstance(keys, pa.Table):
+        if set(keys.column_names) - set(names):
+            raise InvalidInputError(
+                f"keys have just the columns {names}; these have {keys.column_names}"
+            )
+        return one_batch(whole_rows(keys, columns, columns), columns)
+    wanted = set(names)
+    for key in keys:
+        if key.keys() != wanted:
+            raise InvalidInputError(
+                f"a key is a dict of just the columns {names}; this one has {list(key)}"
+            )
+        if any(value is None for value in key.values()):
+            name = next(name for name in names if key[name] is None)
             raise InvalidInputError(f"the key column {name!r} cannot be null")
-    return values_batch(key, columns)
+    return values_batch(keys, columns, names)
 
 
-def key_batches(
-    keys: pa.Table | Sequence[Mapping[str, Any]], columns: Sequence[Column]
-) -> list[pa.RecordBatch]:
-    if not isinstance(keys, pa.Table):
-        return [key_batch(key, columns) for key in keys]
-    if set(keys.column_names) - set(names := [column.name for column in columns]):
-        raise InvalidInputError(
-            f"keys have just the columns {names}; these have {keys.column_names}"
-        )
-    return whole_rows(keys, columns, columns)
-
-
-def values_batch(values: Any, columns: Sequence[Column]) -> pa.RecordBatch:
-    """Return some columns, given as a dict, as one row."""
-    if not isinstance(values, Mapping):
-        raise InvalidInputError(f"give values as a dict by column, not a {type(values).__name__}")
-    named = [find_column(columns, (str(name),)) for name in values]
-    arrays = [_array([v], column) for v, column in zip(values.values(), named, strict=True)]
+def values_batch(
+    rows: Sequence[Mapping[str, Any]], columns: Sequence[Column], names: Iterable[str]
+) -> pa.RecordBatch:
+    """Return the named columns, which each of the dicts has."""
+    named = [find_column(columns, (str(name),)) for name in names]
+    arrays = [_array([row[column.name] for row in rows], column) for column in named]
     for array, column in zip(arrays, named, strict=True):
         if column.children or pa.types.is_temporal(column.type):
             _check_array(array, column, column.name)
     return pa.RecordBatch.from_arrays(arrays, [column.name for column in named])
 
 
-def as_rows(rows: Any) -> pa.Table | Sequence[Mapping[str, Any]]:
+def one_batch(batches: Sequence[pa.RecordBatch], columns: Sequence[Column]) -> pa.RecordBatch:
+    return (
+        pa.concat_batches(batches)
+        if batches
+        else pa.record_batch([[]] * len(columns), schema_of(columns))
+    )
+
+
+def as_keys(keys: Any) -> GivenRows:
+    if not (isinstance(keys, Mapping | list | tuple) or hasattr(keys, "__arrow_c_stream__")):
+        raise InvalidInputError(
+            f"a key is a dict by column, and several are a list or Arrow data; this is {keys!r:.80}"
+        )
+    return as_rows(keys)
+
+
+def as_rows(rows: Any) -> GivenRows:
     """Return Arrow data as a table, which can be read again; and dicts as a list of them."""
     if isinstance(rows, Mapping):
         return [rows]
@@ -106,7 +132,7 @@ def _plain(values: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def whole_rows(
-    rows: pa.Table | Sequence[Mapping[str, Any]], columns: Sequence[Column], key: Sequence[Column]
+    rows: GivenRows, columns: Sequence[Column], key: Sequence[Column]
 ) -> list[pa.RecordBatch]:
     """Return rows with all of `columns`. Those that are left out get their default, or null."""
     if not isinstance(rows, pa.Table):
@@ -188,8 +214,10 @@ def _child(column: Column, name: Any, path: str) -> Column:
         raise InvalidInputError(f"in the column {path!r}: {error}") from None
 
 
-def _array(values: Iterable[Any], column: Column) -> pa.Array:
-    checked = [_checked(value, column, column.name) for value in values]
+def _array(values: Sequence[Any], column: Column) -> pa.Array:
+    exact = _EXACT_TYPES.get(column.type.id, ()) + (type(None),) * column.field.nullable
+    is_exact = set(map(type, values)).issubset(exact)
+    checked = values if is_exact else [_checked(value, column, column.name) for value in values]
     try:
         return pa.array(checked, column.type)
     except _REFUSED as error:

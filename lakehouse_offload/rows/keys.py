@@ -1,4 +1,4 @@
-"""Whether columns can be a table's key."""
+"""Whether columns can be a table's key, or its sequence."""
 
 import math
 from collections.abc import Sequence
@@ -27,9 +27,22 @@ def chosen_key(source: Source, names: str | Sequence[str]) -> list[Column]:
         if key_kind(column) is None:
             raise UnsupportedError(
                 f"the column {column.name!r} is {column.type}; a key is made of integers, "
-                "strings, binary values and UUIDs"
+                "decimals, dates, timestamps, strings, binary values and UUIDs"
             )
     return columns
+
+
+def chosen_sequence(source: Source, name: str, key: Sequence[Column]) -> Column:
+    if not isinstance(name, str):
+        raise InvalidInputError(f"the sequence is {name!r}; name one column")
+    column = find_column(source.columns, (name,))
+    if column in key:
+        raise InvalidInputError(f"{name!r} cannot be both the sequence and a part of the key")
+    if not (pa.types.is_signed_integer(column.type) or pa.types.is_timestamp(column.type)):
+        raise UnsupportedError(
+            f"the column {name!r} is {column.type}; a sequence is an integer or a timestamp"
+        )
+    return column
 
 
 def require_unique(source: Source, key: Sequence[Column]) -> None:

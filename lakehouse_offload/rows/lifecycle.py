@@ -20,11 +20,12 @@ from lakehouse_offload.formats.operations import LiveTableOperations
 from lakehouse_offload.formats.tables import live_operations_of
 from lakehouse_offload.model.predicate import TRUE
 from lakehouse_offload.model.source import FileTask
-from lakehouse_offload.rows.keys import chosen_key, require_unique
+from lakehouse_offload.rows.keys import chosen_key, chosen_sequence, require_unique
 from lakehouse_offload.rows.registry import Registration, Registry, needing_ceph
+from lakehouse_offload.rows.set_aside import remove_rows
 from lakehouse_offload.rows.table import Rows
-from lakehouse_offload.rowstore.definition import MAX_OBJECTS, Break, Committed, Definition, KeyPart
-from lakehouse_offload.rowstore.fields import key_kind, label_of
+from lakehouse_offload.rowstore.definition import MAX_OBJECTS, Break, Committed, Definition
+from lakehouse_offload.rowstore.fields import key_part
 from lakehouse_offload.rowstore.flush import FlushReport, require_flushable
 from lakehouse_offload.rowstore.lineage import (
     UndecidedRowsError,
@@ -35,18 +36,28 @@ from lakehouse_offload.rowstore.lineage import (
     verified,
 )
 from lakehouse_offload.rowstore.objects import RowObjects
+from lakehouse_offload.rowstore.overruling import mark_compared, overruled
 from lakehouse_offload.rowstore.tokens import ensure_token, remove_token
 from lakehouse_offload.settings import Settings
 
 DEFAULT_OBJECTS = 16
 
 
-def enable_rows(table: Any, key: str | Sequence[str], *, objects: int = DEFAULT_OBJECTS) -> Rows:
+def enable_rows(
+    table: Any,
+    key: str | Sequence[str],
+    *,
+    sequence: str | None = None,
+    objects: int = DEFAULT_OBJECTS,
+) -> Rows:
     """Give an Iceberg or Delta table row objects, and move `table` to the commit that says so.
 
     Args:
         table: a handle whose `offload.*` properties reach Ceph and name a replicated pool.
-        key: the top-level columns that identify a row: integers, strings, binary or UUIDs.
+        key: the top-level columns that identify a row: integers, decimals, dates, timestamps,
+            strings, binary or UUIDs.
+        sequence: an integer or timestamp column, such as a log position. Among the writes to a
+            key, the one with its highest value wins, in whatever order they arrive.
         objects: how many objects the keys are spread over. Each holds 8 MiB of pending rows.
     """
     if not (isinstance(objects, int) and 1 <= objects <= MAX_OBJECTS):
@@ -54,7 +65,10 @@ def enable_rows(table: Any, key: str | Sequence[str], *, objects: int = DEFAULT_
     operations = live_operations_of(table)
     committed = _current(operations)
     columns = chosen_key(committed.source, key)
-    parts = tuple(KeyPart(label_of(c), str(key_kind(c)), c.name) for c in columns)
+    parts = tuple(map(key_part, columns))
+    order = (
+        None if sequence is None else key_part(chosen_sequence(committed.source, sequence, columns))
+    )
     if committed.definition is None:
         registry = _registry_for_new(operations.settings)
         writer = operations.writer()
@@ -70,6 +84,7 @@ def enable_rows(table: Any, key: str | Sequence[str], *, objects: int = DEFAULT_
             generation=uuid.uuid4().hex,
             objects=objects,
             key=parts,
+            sequence=order,
         )
         _create(operations, definition)
         committed = _current(operations)
@@ -82,6 +97,12 @@ def enable_rows(table: Any, key: str | Sequence[str], *, objects: int = DEFAULT_
         names = ", ".join(part.name for part in existing)
         raise ConflictError(
             f"{committed.source.name} already has row objects, keyed by {names}; disable them first"
+        )
+    ordered = committed.definition.sequence if committed.definition else None
+    if (ordered and ordered.label) != (order and order.label):
+        having = f"the sequence {ordered.name}" if ordered else "no sequence"
+        raise ConflictError(
+            f"{committed.source.name} already has row objects, with {having}; disable them first"
         )
     operations.refresh()
     return Rows(table, operations, partial(_writable, operations))
@@ -124,8 +145,7 @@ def disable_rows(table: Any, *, discard: bool = False) -> FlushReport:
             with registry.locked():
                 if operations.latest().definition == definition:
                     operations.record(None)
-            objects.remove()
-            registry.remove(definition)
+            remove_rows(registry, objects)
         with suppress(OffloadError):  # A token opens nothing once its row objects are gone.
             remove_token(objects, operations.writer())
     operations.refresh()
@@ -139,7 +159,8 @@ def resolve_rows(table: Any, *, keep: bool) -> None:
     committed = operations.latest()
     if not committed.inherited:
         with suppress(UndecidedRowsError):
-            _current(operations)
+            if (current := _current(operations)).definition:
+                overruled(current)
             raise InvalidInputError(f"{operations.name} has no pending rows that are in doubt")
     elif keep and committed.original_remains:
         raise InvalidInputError(
@@ -148,6 +169,7 @@ def resolve_rows(table: Any, *, keep: bool) -> None:
         )
     if keep:
         accept(committed, read_lineage(objects_of(committed)))
+        mark_compared(committed, is_flushed=False)
     if committed.inherited and keep:
         operations.record(here := replace(committed.inherited, places=operations.places()))
         _note_whereabouts(operations, here)
@@ -159,18 +181,18 @@ def resolve_rows(table: Any, *, keep: bool) -> None:
     operations.refresh()
 
 
-def _current(operations: LiveTableOperations, to_write: bool = False) -> Committed:
-    return verified(operations.latest(), operations.latest, to_write=to_write)
+def _current(operations: LiveTableOperations) -> Committed:
+    return verified(operations.latest(), operations.latest)
 
 
 def _writable(operations: LiveTableOperations) -> Committed:
-    """Return the latest commit. A table that was restored keeps its key, and gets new objects."""
-    committed = _current(operations, to_write=True)
+    """Return the latest commit. If the user set all rows aside, new objects take their place."""
+    committed = _current(operations)
     if committed.ended_by not in (None, Break.REPLACED):
         if ended := operations.latest().definition:
             _note_whereabouts(operations, ended)
-            _create(operations, replace(ended, generation=uuid.uuid4().hex))
-        committed = _current(operations, to_write=True)
+            _create(operations, replace(ended, generation=uuid.uuid4().hex, enabled_at=()))
+        committed = _current(operations)
     return committed
 
 

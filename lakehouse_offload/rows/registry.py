@@ -16,7 +16,7 @@ from lakehouse_offload.ceph.connection import CephError, connect
 from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.ceph.omap import change_omap, read_omap
 from lakehouse_offload.errors import ConflictError, NotOffloadableError, UnreadableError
-from lakehouse_offload.rowstore.definition import FORMAT_VERSION, Definition
+from lakehouse_offload.rowstore.definition import FORMAT_VERSION, READ_VERSIONS, Definition
 from lakehouse_offload.rowstore.objects import NAMESPACE
 from lakehouse_offload.settings import Settings
 
@@ -43,7 +43,7 @@ class Registry:
         return [
             Registration(Definition.from_text(e["definition"], e["name"]), e["name"], e["home"])
             for e in stored
-            if e["format_version"] == FORMAT_VERSION
+            if e["format_version"] in READ_VERSIONS
         ]
 
     def add(self, entry: Registration) -> None:

@@ -6,7 +6,7 @@ They are user data, so they stay until a user names their table and discards the
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +18,7 @@ from lakehouse_offload.formats.tables import find_catalog, live_operations_of
 from lakehouse_offload.rows.registry import Registration, Registry, needing_ceph
 from lakehouse_offload.rowstore.definition import Committed
 from lakehouse_offload.rowstore.fields import key_columns, row_schema
-from lakehouse_offload.rowstore.lineage import read_lineage, verified
+from lakehouse_offload.rowstore.lineage import read_lineage, undone_rows, verified
 from lakehouse_offload.rowstore.objects import RowObjects
 from lakehouse_offload.rowstore.selection import Selection, all_records
 from lakehouse_offload.settings import Settings
@@ -94,9 +94,17 @@ def discard_rows(
         with registry.locked():
             _find(table, objects.definition.generation, catalog, properties)
             discarded = described(objects)
-            objects.remove()
-            registry.remove(objects.definition)
+            remove_rows(registry, objects)
     return discarded
+
+
+def remove_rows(registry: Registry, objects: RowObjects) -> None:
+    """Rows that a restore took out of these objects stay, and get an entry of their own."""
+    for entry in registry.entries(objects.definition.generation):
+        for aside in undone_rows(objects):
+            registry.add(replace(entry, definition=aside.definition))
+    objects.remove()
+    registry.remove(objects.definition)
 
 
 def described(objects: RowObjects) -> SetAsideRows:
@@ -127,20 +135,25 @@ def set_aside_of(operations: LiveTableOperations) -> Iterator[RowObjects]:
     for entry in entries:
         definition, is_here = entry.definition, entry.catalog_id == catalog.id
         if active and active.generation == definition.generation:
+            yield from undone_rows(RowObjects(definition, settings, name))
             continue
         is_own = definition.table_id == latest.table_id and (
             places.intersection(definition.places) if places else is_here
         )
         is_own = is_own or definition == latest.definition
         if is_own or (is_here and entry.name == name and not _may_have(catalog, entry)):
-            yield RowObjects(definition, settings, name)
+            yield from _with_undone(RowObjects(definition, settings, name))
 
 
 def unclaimed_in(catalog: TableCatalog, settings: Settings) -> Iterator[RowObjects]:
     """Yield the row objects that were made in a catalog, and that none of its tables has now."""
     for entry in _entries(settings, settings.pool):
         if entry.catalog_id == catalog.id and not _may_have(catalog, entry):
-            yield RowObjects(entry.definition, settings, entry.name)
+            yield from _with_undone(RowObjects(entry.definition, settings, entry.name))
+
+
+def _with_undone(objects: RowObjects) -> list[RowObjects]:
+    return [objects, *undone_rows(objects)]
 
 
 def _entries(settings: Settings, pool: str | None) -> list[Registration]:
@@ -172,9 +185,10 @@ def _find(
                 + ", ".join(entry.definition.generation for entry in named)
             )
         found = [
-            RowObjects(entry.definition, settings, name)
+            rows
             for entry in named
             if (id or entry.catalog_id == listing.id) and not _may_have(listing, entry)
+            for rows in _with_undone(RowObjects(entry.definition, settings, name))
         ]
     else:
         operations = live_operations_of(table)

@@ -1,5 +1,7 @@
 """What `status` says of a table's row objects."""
 
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lakehouse_offload import _native
@@ -22,6 +24,9 @@ class RowsStatus:
     """How full the fullest object is, from 0 to 1. A write that overfills one flushes the table."""
     problem: str | None = None
     """Why they cannot be read, in which case the figures are zero."""
+    sequence: str | None = None
+    oldest_pending_seconds: float | None = None
+    """How long ago the oldest change was made that other engines cannot see yet."""
 
 
 def rows_status(operations: LiveTableOperations) -> RowsStatus | None:
@@ -30,6 +35,7 @@ def rows_status(operations: LiveTableOperations) -> RowsStatus | None:
     if (definition := committed.definition or committed.inherited) is None:
         return None
     found = RowsStatus([part.name for part in definition.key], definition.objects)
+    found.sequence = definition.sequence.name if definition.sequence else None
     try:
         committed, selection = select_current(committed, operations.latest)
     except OffloadError as error:
@@ -39,6 +45,15 @@ def rows_status(operations: LiveTableOperations) -> RowsStatus | None:
         return None
     if selection:
         found.pending_rows = selection.key_count
-        found.size_bytes = sum(selection.object_bytes)
-        found.fullest_share = max(selection.object_bytes) / _native.MAX_ROW_OBJECT_BYTES
+        sizes = [header.size_bytes for header in selection.headers]
+        found.size_bytes = sum(sizes)
+        found.fullest_share = max(sizes) / _native.MAX_ROW_OBJECT_BYTES
+        if selection.key_count:
+            found.oldest_pending_seconds = pending_seconds(selection.headers)
     return found
+
+
+def pending_seconds(headers: Iterable[_native.RowHeader]) -> float | None:
+    """Return the age of the oldest record. Version 1 knows only when it was last written to."""
+    times = [h.pending_since_ms / 1000 or h.written_seconds for h in headers if h.records]
+    return max(0.0, time.time() - min(times)) if times else None

@@ -10,7 +10,7 @@ from lakehouse_offload.errors import UnsupportedError
 from lakehouse_offload.model.columns import FIELD_ID_KEY, Column, is_list, nested_type
 from lakehouse_offload.model.source import Source
 from lakehouse_offload.model.values import SMALL_LAYOUTS, is_bytes, storage_type
-from lakehouse_offload.rowstore.definition import Definition
+from lakehouse_offload.rowstore.definition import Definition, KeyPart
 
 _MAPPING_ID_KEY = b"delta.columnMapping.id"
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
@@ -47,22 +47,39 @@ def family_of(kind: pa.DataType) -> str:
 
 
 def key_kind(column: Column) -> str | None:
-    """None for a column that cannot be part of a key."""
-    if pa.types.is_signed_integer(column.type):
+    """Name how a key column is stored, which no promotion changes. None if it cannot be one."""
+    kind = column.type
+    if pa.types.is_signed_integer(kind):
         return "integer"
-    return "bytes" if is_bytes(column.type) else None
+    if pa.types.is_date32(kind):
+        return "date"
+    if pa.types.is_timestamp(kind):
+        return f"timestamp[{kind.unit}]"
+    if pa.types.is_decimal128(kind):
+        return f"decimal[{kind.scale}]"
+    return "bytes" if is_bytes(kind) else None
+
+
+def key_part(column: Column) -> KeyPart:
+    return KeyPart(label_of(column), str(key_kind(column)), column.name)
 
 
 def key_columns(definition: Definition, source: Source) -> list[Column]:
-    by_label = {label_of(column): column for column in source.columns}
-    for part in definition.key:
-        if part.label not in by_label or key_kind(by_label[part.label]) != part.kind:
-            raise KeyChangedError(
-                f"the key column {part.name!r} of {source.name} was dropped or changed its type; "
-                "undo that, or run `lakehouse-offload rows disable --discard`, which loses any "
-                "pending rows"
-            )
-    return [by_label[part.label] for part in definition.key]
+    return [_column_of(part, source, "key") for part in definition.key]
+
+
+def sequence_column(definition: Definition, source: Source) -> Column | None:
+    return _column_of(definition.sequence, source, "sequence") if definition.sequence else None
+
+
+def _column_of(part: KeyPart, source: Source, role: str) -> Column:
+    for column in source.columns:
+        if label_of(column) == part.label and key_kind(column) == part.kind:
+            return column
+    raise KeyChangedError(
+        f"the {role} column {part.name!r} of {source.name} was dropped or changed its type; undo "
+        "that, or run `lakehouse-offload rows disable --discard`, which loses any pending rows"
+    )
 
 
 def row_layout(columns: Sequence[Column], as_stored: bool = False) -> _native.RowLayout:
@@ -94,7 +111,7 @@ def _field(column: Column, as_stored: bool, label: str | None = None) -> pa.Fiel
     if column.default is None:
         return field
     alone = _native.RowLayout(pa.schema([field]).serialize().to_pybytes())
-    default = alone.encode_row(pa.record_batch({name: _repeated(column.default)}))
+    (default,) = alone.encode_rows(pa.record_batch({name: _repeated(column.default)}))
     return field.with_metadata({**metadata, b"default": default.hex()})
 
 

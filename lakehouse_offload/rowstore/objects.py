@@ -2,16 +2,17 @@
 
 import errno
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
+
+import pyarrow as pa
 
 from lakehouse_offload import _native
 from lakehouse_offload.ceph.connection import CephError, Connection, connect
 from lakehouse_offload.ceph.objects import ObjectName
-from lakehouse_offload.ceph.omap import change_omap, read_omap
 from lakehouse_offload.ceph.scan_call import BusyError, call_worker
 from lakehouse_offload.errors import (
     NotOffloadableError,
@@ -19,7 +20,9 @@ from lakehouse_offload.errors import (
     UnknownOutcomeError,
     UnreadableError,
 )
+from lakehouse_offload.model.predicate import TRUE
 from lakehouse_offload.rowstore.definition import Definition
+from lakehouse_offload.scan.plan.filters import kernel_filter
 from lakehouse_offload.scan.profiling import Recorder
 from lakehouse_offload.settings import Settings
 
@@ -31,7 +34,15 @@ T = TypeVar("T")
 _DEADLINE_SHARE = 0.9
 _BUSY_PATIENCE_SECONDS = 0.02
 _BUSY_PAUSE_SECONDS = 0.002
-_FOUND_BYTES = _native.MAX_ROW_BYTES + 4096
+# A call ends before the key or row that would take it past this, which keeps it short.
+_CALL_BYTES = 512 << 10
+_ITEM_OVERHEAD_BYTES = 48
+# The history is a row object too, so that the right to write rows is enough to keep it.
+_HISTORY_SCHEMA = pa.schema(
+    pa.field(name, pa.string(), metadata={"label": name}) for name in ("name", "text")
+)
+_HISTORY = _native.RowLayout(_HISTORY_SCHEMA.serialize().to_pybytes())
+_CHANGE_REFUSALS = ("Stale", "NeedsBase", "Deleted", "Outdated", "TooLarge")
 _UPGRADE = "install this release's class (`lakehouse-offload class export DIR`)"
 _REFUSALS = {
     "Malformed": f"an OSD did not understand the request; {_UPGRADE}",
@@ -58,6 +69,34 @@ class MissingObjectsError(UnreadableError):
     """Usually, rows were disabled after the caller loaded the table."""
 
 
+Order = Literal["Always", "NotOlder", "Newer"]
+"""An `Order` of rows.fbs: which of two writes with sequences wins."""
+
+
+class RowChange(NamedTuple):
+    """A `Change` of rows.fbs."""
+
+    key: bytes
+    values: bytes | None
+    """None for a delete."""
+    sequence: int | None = None
+    is_patch: bool = False
+    base: bytes | None = None
+    overruled_ms: int | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.key) + len(self.values or b"") + len(self.base or b"")
+
+
+class Record(NamedTuple):
+    epoch: int
+    written_ms: int
+    """0 in an object of version 1."""
+    values: bytes | None
+    header: _native.RowHeader
+
+
 class RowObjects:
     """Failures are never `NotOffloadableError`: nothing can stand in for these objects."""
 
@@ -72,19 +111,81 @@ class RowObjects:
     def name_of(self, number: int) -> ObjectName:
         return ObjectName(self.definition.pool, NAMESPACE, f"{self.definition.generation}.{number}")
 
-    def find(self, number: int, key: bytes = b"") -> _native.FoundRow:
-        """Return an object's header, and its record for the key."""
-        request = _native.FoundRow.request(key)
-        with self._reaching() as connection:
-            reply = connection.execute(self.name_of(number), "find_row", request, _FOUND_BYTES)
-            return _native.FoundRow(reply)
+    def header(self, number: int) -> _native.RowHeader:
+        return self._find(number, []).header
+
+    def records(self, keys: Sequence[bytes]) -> dict[bytes, Record]:
+        """Return the records of those distinct keys that have one."""
+        groups = _native.group_by_object(keys, self.definition.objects)
+        records = {}
+
+        def read(number: int) -> None:
+            own = [keys[at] for at in groups[number]]
+            for part in _calls(own, map(len, own)):
+                found = self._find(number, part)
+                header = found.header
+                for key, fields in found.records.items():
+                    records[key] = Record(*fields, header)
+
+        self.each(read, groups)
+        return records
+
+    def put(
+        self,
+        changes: Sequence[RowChange],
+        order: Order = "Always",
+        flushed: int | None = None,
+        is_trial: bool = False,
+    ) -> dict[bytes, str]:
+        """Store changes of distinct keys. Return, by key, why some were not stored.
+
+        `flushed` is that of the snapshot that they depend on. A trial stores nothing.
+        """
+        groups = _native.group_by_object([c.key for c in changes], self.definition.objects)
+        refused: dict[bytes, str] = {}
+
+        def judge(number: int, part: list[RowChange]) -> list[RowChange]:
+            found = self._find(number, [], _native.RowWrite.put(part, order, flushed))
+            refused.update((c.key, why) for c, why in zip(part, found.refusals, strict=True) if why)
+            return [change for change in part if change.key not in refused]
+
+        def store(number: int, part: list[RowChange]) -> None:
+            while part:
+                try:
+                    return self.write(number, _native.RowWrite.put(part, order, flushed))
+                except RefusedError as error:
+                    if error.refusal not in (*_CHANGE_REFUSALS, "Full"):
+                        raise
+                    if error.refusal == "Full" or len(part) == 1:
+                        return refused.update((change.key, error.refusal) for change in part)
+                part = judge(number, part)
+
+        def send(number: int) -> None:
+            own = [changes[at] for at in groups[number]]
+            for part in _calls(own, (change.size_bytes for change in own)):
+                (judge if is_trial else store)(number, part)
+
+        self.each(send, groups)
+        return refused
 
     def write(self, number: int, change: _native.RowWrite) -> None:
+        self._write(self.name_of(number), change)
+
+    def _find(
+        self, number: int, keys: Sequence[bytes], trial: _native.RowWrite | None = None
+    ) -> _native.FoundRows:
+        request = _native.FoundRows.request(keys, trial)
+        room = min(max(1, len(keys)) * _native.MAX_ROW_BYTES, 2 * _native.MAX_ROW_OBJECT_BYTES)
+        with self._reaching() as connection:
+            reply = connection.execute(self.name_of(number), "find_row", request, room + 4096)
+            return _native.FoundRows(reply)
+
+    def _write(self, target: ObjectName, change: _native.RowWrite) -> None:
         with self._reaching() as connection:
             deadline = time.time() + _DEADLINE_SHARE * self.settings.timeout_seconds
             request = change.encode(int(deadline * 1000))
             try:
-                connection.execute(self.name_of(number), "write_rows", request, 1)
+                connection.execute(target, "write_rows", request, 1)
             except CephError as error:
                 if error.errno != errno.ETIMEDOUT:
                     raise
@@ -99,20 +200,31 @@ class RowObjects:
     def select(self, request: bytes, recorder: Recorder) -> list[_native.SelectedRows]:
         return self.each(partial(self._select, request, recorder))
 
-    def read_history(self) -> dict[str, bytes]:
-        with self._reaching() as connection:
-            return read_omap(connection, self.history_name)
+    def read_history(self) -> dict[str, str]:
+        request = _HISTORY.selection(0, [], kernel_filter(TRUE, {}, {}), False)
+        with suppress(MissingObjectsError), self._reaching() as connection:
+            stored = connection.read(self.history_name, 0, _native.MAX_ROW_OBJECT_BYTES)
+            if rows := _native.SelectedRows.from_object(request, stored).rows:
+                entries = pa.ipc.open_stream(rows).read_all().to_pylist()
+                return {entry["name"]: entry["text"] for entry in entries}
+        return {}
 
-    def write_history(self, key: str, text: str) -> None:
-        with self._reaching() as connection:
-            change_omap(connection, self.history_name, key, text)
+    def write_history(self, name: str, text: str) -> None:
+        (values,) = _HISTORY.encode_rows(pa.record_batch([[name], [text]], schema=_HISTORY_SCHEMA))
+        entry = _native.RowWrite.put([RowChange(name.encode(), values)], "Always", None)
+        try:
+            self._write(self.history_name, entry)
+        except MissingObjectsError:
+            self.header(0)  # Rows that were disabled get no history.
+            self._write(self.history_name, _native.RowWrite.create())
+            self._write(self.history_name, entry)
 
     def usage(self) -> list[tuple[int, int]]:
         """Return the size and the time of the last write of each object that exists."""
 
         def of_one(number: int) -> tuple[int, int] | None:
             try:
-                header = self.find(number)
+                header = self.header(number)
             except MissingObjectsError:
                 return None
             except RefusedError as error:
@@ -215,3 +327,12 @@ class RowObjects:
                 f"{subject} are in the pool {pool!r}, but offload.pool is {self.settings.pool!r}"
             )
         return connection
+
+
+def _calls(items: list[T], sizes: Iterable[int]) -> Iterator[list[T]]:
+    start, room = 0, _CALL_BYTES
+    for at, size in enumerate(sizes):
+        if (room := room - size - _ITEM_OVERHEAD_BYTES) < 0 and at > start:
+            yield items[start:at]
+            start, room = at, _CALL_BYTES - size - _ITEM_OVERHEAD_BYTES
+    yield items[start:]

@@ -28,12 +28,12 @@ class ServedRowObjects(RowObjects):
         super().__init__(definition, source.settings, source.name)
         self._relay = _Relay(definition, source)
 
-    def read_history(self) -> dict[str, bytes]:
+    def read_history(self) -> dict[str, str]:
         with self._reaching():
             entries = self._relay.served("history")
         if entries is None:
             return super().read_history()
-        return {key: value.encode() for key, value in json.loads(entries).items()}
+        return dict(json.loads(entries))
 
     def _connect(self) -> Connection:
         return cast(Connection, self._relay)

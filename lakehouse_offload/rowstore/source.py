@@ -14,8 +14,9 @@ from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, paths_of
 from lakehouse_offload.model.source import Deletes, FileTask, PrunedFiles, Source
 from lakehouse_offload.rowstore.definition import Committed
 from lakehouse_offload.rowstore.fields import KeyChangedError, key_columns, label_of
-from lakehouse_offload.rowstore.lineage import objects_of, verified
+from lakehouse_offload.rowstore.lineage import UndecidedRowsError, doubt, objects_of, verified
 from lakehouse_offload.rowstore.objects import MissingObjectsError
+from lakehouse_offload.rowstore.overruling import current_selection
 from lakehouse_offload.rowstore.selection import Selection
 from lakehouse_offload.scan.plan.planning import file_bounds
 from lakehouse_offload.settings import Settings
@@ -91,7 +92,9 @@ class PendingSource(_Over):
         rows = selection.rows()
         held = None if rows is None else _held_task(f"pending rows of {self.name}", rows)
         paths = tuple((column.name,) for column in key)
-        return PinnedSource(committed, self.within, held, selection.keys(key), paths)
+        return PinnedSource(
+            committed, self.within, held, KeySet(selection.keys(key).columns), paths
+        )
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class PinnedSource(_Over):
                 task = replace(task, load_deletes=partial(self._deletes_of, task))
             yield task
         if self.held:
-            yield self.held
+            yield replace(self.held, load_deletes=partial(Deletes, survivors=self.survivors))
 
     def open(self, location: str) -> StoredFile:
         if self.held and self.held.held and location == self.held.location:
@@ -133,10 +136,20 @@ def select_current(
     for _ in range(_MOST_RELOADS):
         definition, source = committed.definition, committed.source
         try:
-            if (committed := verified(committed, reload)).definition is None:
+            if not (definition and committed.history and committed.history.is_own()):
+                committed = verified(committed, reload)
+            if committed.definition is None:
                 return committed, None
-            objects = objects_of(committed)
-            selection = Selection(objects, committed.flushed, columns, predicate, as_stored=True)
+            try:
+                selection = current_selection(committed, columns, predicate, as_stored=True)
+            except UndecidedRowsError:
+                if (committed := verified(committed, reload)).definition:
+                    raise
+                return committed, None
+            if any(header.closed for header in selection.headers):
+                doubt(objects_of(committed))
+                if (checked := verified(committed, reload)).definition is None:
+                    return checked, None
         except MissingObjectsError:
             if (committed := reload()).definition == definition:
                 raise

@@ -21,9 +21,9 @@ def token_folder(generation: str) -> str:
     return f"/_offload_rows/{generation}/"
 
 
-def recorded_token(history: dict[str, bytes]) -> tuple[str, str] | None:
+def recorded_token(history: dict[str, str]) -> tuple[str, str] | None:
     """Return the token's location and its `fingerprint`."""
-    fields = json.loads(history.get(HISTORY_KEY, b"{}"))
+    fields = json.loads(history.get(HISTORY_KEY, "{}"))
     is_known = fields.get("format_version") == _FORMAT_VERSION
     return (fields["location"], fields["fingerprint"]) if is_known else None
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from lakehouse_offload import _native
 from lakehouse_offload.ceph.connection import CephError, connect
-from lakehouse_offload.ceph.omap import read_omap
 from lakehouse_offload.errors import NotOffloadableError
 from lakehouse_offload.rowstore.definition import Definition
 from lakehouse_offload.rowstore.objects import RowObjects
@@ -39,7 +38,7 @@ def read_rows(
     if connection.fsid != definition.fsid or osds.settings.pool not in (None, definition.pool):
         raise UnavailableError("the server has another cluster or pool", "see its offload.pool")
     try:
-        history = read_omap(connection, objects.history_name)
+        history = objects.read_history()
         if (recorded := recorded_token(history)) is None:
             # If rows were disabled, this fails, and the caller loads the table again.
             connection.read(objects.name_of(0), 0, 1)
@@ -52,7 +51,7 @@ def read_rows(
             raise NotOffloadableError("the table's token is not the recorded one", _RENEW)
         target = objects.name_of(range(definition.objects)[fields["number"]])
         if method == "history":
-            answer = json.dumps({key: value.decode() for key, value in history.items()}).encode()
+            answer = json.dumps(history).encode()
         elif method in READ_METHODS:
             answer = connection.execute(target, method, request, _native.MAX_REPLY_BYTES)
         elif method == "read":

@@ -66,6 +66,13 @@ class Change:
     The commit conflicts with any other that has moved it."""
     deletes: Sequence[PositionDeletes] = ()
     """Their targets must stay in the table, and keep their rows that match `read`."""
+    feed: Sequence[NewFile] = ()
+    """Files of a Delta table's change data feed, which list every row that the commit changes."""
+
+    @property
+    def files(self) -> list[NewFile]:
+        """All that were written for it."""
+        return [*self.added, *(deletes.file for deletes in self.deletes), *self.feed]
 
     @property
     def changes_rows(self) -> bool:

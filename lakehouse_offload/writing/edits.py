@@ -47,6 +47,8 @@ class Edit:
     deletes: Sequence[PositionDeletes] = ()
     count_deleted: Callable[[], int] = field(default=int, repr=False)
     search_seconds: float = 0
+    survivors: Mapping[FileTask, Sequence[NewFile]] = field(default_factory=dict)
+    """From `edit_positions`: the `rewritten` files, by the file that each came from."""
 
     @property
     def added(self) -> list[NewFile]:
@@ -111,11 +113,17 @@ def edit_positions(
     new_stem: Callable[[], str],
     positions: Mapping[FileTask, BitMap64],
     rows: Iterable[pa.RecordBatch] = (),
+    layout: FileLayout | None = None,
+    operation: Operation = Operation.UPSERT,
 ) -> Edit:
     """Delete the rows at `positions` of their files, and add `rows`. A file gets a delete file
     where the table prefers that, and is else rewritten. A failure leaves no file behind."""
     _require_removable(writer, positions)
-    marked = [task for task in positions if writer.prefers_delete_file(task, len(positions[task]))]
+    marked = [
+        task
+        for task in positions
+        if writer.prefers_delete_file(task, len(positions[task]), operation)
+    ]
     removed = [*(positions.keys() - marked)]
 
     def mark(task: FileTask, stem: str, _: Watch) -> list[NewFile]:
@@ -123,13 +131,15 @@ def edit_positions(
 
     jobs: list[Job] = [partial(mark, task, new_stem()) for task in marked]
     jobs += (
-        partial(Survivors(writer, without(task, positions[task])).write, new_stem(), None)
+        partial(Survivors(writer, without(task, positions[task])).write, new_stem(), layout)
         for task in removed
     )
-    appended, *others = _write_all(writer, rows, new_stem(), None, jobs)
+    appended, *others = _write_all(writer, rows, new_stem(), layout, jobs)
     deletes = [PositionDeletes(new[0], task) for task, new in zip(marked, others, strict=False)]
     rewritten = [*itertools.chain(*others[len(marked) :])]
-    return Edit(removed, rewritten, appended, deletes, lambda: sum(map(len, positions.values())))
+    survivors = dict(zip(removed, others[len(marked) :], strict=True))
+    count = sum(map(len, positions.values()))
+    return Edit(removed, rewritten, appended, deletes, lambda: count, survivors=survivors)
 
 
 def _require_removable(writer: TableWriter, tasks: Iterable[FileTask]) -> None:

@@ -38,6 +38,7 @@ class Keys:
 
     def __init__(self, rows: pa.RecordBatch, paths: Sequence[Path]) -> None:
         self.paths = paths
+        self.count: int = rows.num_rows
         self.are_listed = rows.num_rows <= _MAX_LISTED
         self._values = [values_at(rows, path) for path in paths]
         self._names = [str(number) for number in range(len(paths))]

@@ -4,7 +4,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -56,6 +56,21 @@ class SomeFiles:
         return self._source.open(location)
 
 
+def differing_files(
+    old: Source, before: Mapping[Any, FileTask], new: Source, after: Mapping[Any, FileTask]
+) -> tuple[Source, Source]:
+    """Return what each of two snapshots alone has, given their tasks by file and deletes."""
+    return (
+        SomeFiles(old, [task for name, task in before.items() if name not in after]),
+        SomeFiles(new, [task for name, task in after.items() if name not in before]),
+    )
+
+
+def for_searching(settings: Settings) -> Settings:
+    """A search that the user did not ask for as a scan must not fail for lack of offload."""
+    return replace(settings, mode="auto") if settings.mode == "always" else settings
+
+
 def candidate_files(source: Source, predicate: Predicate) -> list[LiveFile]:
     """Return the files whose statistics allow a matching row."""
     return list(live_files(source, predicate, Recorder([])))
@@ -84,8 +99,7 @@ def count_matches(
     settings: Settings | None = None,
 ) -> dict[FileTask, int]:
     """Return the tasks that hold matching rows, with how many."""
-    if settings and settings.mode == "always":  # A write must not fail for lack of offload.
-        settings = replace(settings, mode="auto")
+    settings = settings and for_searching(settings)
     batches = numbered_rows(source, tasks, _tested(source, residual), predicate, settings)
     return {tasks[number]: count for number, count in sorted(_counts(batches, residual).items())}
 

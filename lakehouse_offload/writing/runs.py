@@ -77,7 +77,7 @@ class Run:
         except ConflictError:
             self._in_doubt = in_doubt
             raise
-        names = [f"{change.stem}-", *(new.file.location for new in change.added)]
+        names = [f"{change.stem}-", *(new.file.location for new in change.files)]
         with self._lock:
             self._committed.update(step for _, step in filter(None, map(step_of, names)))
         self._in_doubt = in_doubt

@@ -14,7 +14,7 @@ from lakehouse_offload.errors import OffloadError
 from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.source import FileTask, Source
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.writing.change import Change, NewFile
+from lakehouse_offload.writing.change import Change, NewFile, Operation
 from lakehouse_offload.writing.conform import conformed
 from lakehouse_offload.writing.files import FileLayout, FileWriter
 from lakehouse_offload.writing.outputs import OutputStore
@@ -140,13 +140,24 @@ class TableWriter(ABC):
             self.delete(started)
             raise
 
-    def prefers_delete_file(self, task: FileTask, count: int) -> bool:
+    def prefers_delete_file(self, task: FileTask, count: int, operation: Operation) -> bool:
         """Whether `count` replaced rows of a file should be listed as deleted, and it not be
         rewritten."""
         return False
 
     def write_delete_file(self, task: FileTask, positions: BitMap64, stem: str) -> NewFile:
         """Called only for a file that `prefers_delete_file`."""
+        raise NotImplementedError
+
+    @property
+    def has_change_feed(self) -> bool:
+        """Whether a change that copies rows from one file to another needs a `Change.feed`."""
+        return False
+
+    def write_feed(
+        self, changes: Iterable[tuple[pa.RecordBatch, Sequence[str]]], stem: str
+    ) -> list[NewFile]:
+        """Write rows, each with its kind of change. Called only if the table `has_change_feed`."""
         raise NotImplementedError
 
     def discard(self, files: Iterable[NewFile]) -> None:

@@ -96,6 +96,13 @@ def upsert(
     return Upsert(edit, keys.predicate(), is_changed.true_count, is_new.true_count)
 
 
+def positions_of(
+    source: Source, keys: Keys, columns: Sequence[Column], settings: Settings | None
+) -> dict[FileTask, BitMap64]:
+    """Return where the rows lie that have one of the keys, whose top-level `columns` are given."""
+    return _positions(_hits(source, keys, columns, settings), pa.repeat(True, keys.count))
+
+
 def _hits(
     source: Source, keys: Keys, columns: Sequence[Column], settings: Settings | None
 ) -> dict[FileTask, _Hits]:

@@ -1,16 +1,13 @@
 """A throwaway PostgreSQL server, with its default durability, on a socket of its own."""
 
 import io
-import os
-import shutil
-import subprocess
-import tempfile
 from contextlib import contextmanager
-from pathlib import Path
 
 import psycopg
 import pyarrow as pa
 import pyarrow.csv
+
+from samples.playground import postgres_server
 
 _TYPES = {pa.int32(): "int", pa.int64(): "bigint", pa.string(): "text", pa.date32(): "date"}
 
@@ -18,25 +15,9 @@ _TYPES = {pa.int32(): "int", pa.int64(): "bigint", pa.string(): "text", pa.date3
 @contextmanager
 def postgres_with(rows, key):
     """Give a connection to a server whose table `t` holds `rows`."""
-    programs = max(Path("/usr/lib/postgresql").glob("*/bin"))
-    user = "postgres" if os.getuid() == 0 else None  # It refuses to run as root.
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
-
-        def run(program, *arguments):
-            line = [programs / program, "-D", f"{folder}/data", *arguments]
-            subprocess.run(line, user=user, cwd=folder, check=True, capture_output=True)
-
-        run("initdb", "--auth=trust", "--username=bench", "--no-sync")
-        run("pg_ctl", "start", "-l", "log", "-o", f"-c listen_addresses= -k {folder}")
-        try:
-            options = {"host": folder, "user": "bench", "dbname": "postgres", "autocommit": True}
-            with psycopg.connect(**options) as connection:
-                _load(connection, rows, key)
-                yield connection
-        finally:
-            run("pg_ctl", "stop", "-m", "immediate")
+    with postgres_server() as database, psycopg.connect(database, autocommit=True) as connection:
+        _load(connection, rows, key)
+        yield connection
 
 
 def _load(connection, rows, key):

@@ -1,9 +1,15 @@
 """What the tests of row objects share."""
 
+from pathlib import Path
+
+import pyarrow as pa
+
 import lakehouse_offload as lo
 from lakehouse_offload.ceph.connection import connect
 from lakehouse_offload.formats.tables import live_operations_of
+from lakehouse_offload.rowstore import lineage, overruling
 from lakehouse_offload.rowstore.objects import NAMESPACE, RowObjects
+from tests.lakes import IcebergLake
 
 
 def by_id(rows):
@@ -14,6 +20,48 @@ def by_id(rows):
 
 def current(lake):
     return by_id(lo.to_dataset(lake.offloaded()).to_table())
+
+
+def forget():
+    """Drop what this process knows of tables' histories, as if it were a new one."""
+    lineage._verdicts.clear()
+    overruling._known.clear()
+
+
+def version_of(lake):
+    is_iceberg = isinstance(lake, IcebergLake)
+    return lake.open().current_snapshot().snapshot_id if is_iceberg else lake.version()
+
+
+def restore(lake, version):
+    if isinstance(lake, IcebergLake):
+        lake.open().manage_snapshots().rollback_to_snapshot(version).commit()
+    else:
+        lake.open().restore(version)
+
+
+def set_text(lake, row, text):
+    """Change a committed row as the plain library does."""
+    if isinstance(lake, IcebergLake):
+        table = lake.open()
+        changed = pa.Table.from_pylist([{**row, "text": text}], table.schema().as_arrow())
+        table.overwrite(changed, f"id = {row['id']}")
+    else:
+        lake.open().update(new_values={"text": text}, predicate=f"id = {row['id']}")
+
+
+def expire(lake, lose_history=False):
+    """Keep the current snapshot only. Iceberg's earlier metadata files still list the others."""
+    table = lake.open()
+    if not isinstance(lake, IcebergLake):
+        table.create_checkpoint()
+        for version in range(table.version()):
+            Path(f"{lake.location}/_delta_log/{version:020}.json").unlink()
+        return
+    old = [s.snapshot_id for s in table.snapshots() if s.snapshot_id != version_of(lake)]
+    table.maintenance.expire_snapshots().by_ids(old).commit()
+    for entry in lake.open().metadata.metadata_log if lose_history else ():
+        table.io.delete(entry.metadata_file)
 
 
 def objects_of(table):

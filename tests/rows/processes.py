@@ -14,6 +14,18 @@ from tests.lakes import LAKES
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["lakehouse_offload.rows.lifecycle", "pyiceberg.catalog.sql"])
 
+# Where a flush may be killed, and whether it has committed by then.
+KILLED_AFTER = [
+    ("RowObjects.write", 1, False),
+    ("RowObjects.write_all", 1, False),
+    ("RowObjects.select", 1, False),
+    ("TableWriter.write", 1, False),
+    ("_in_key_order", 1, False),
+    ("edit_positions", 1, False),
+    ("Run.commit", 1, True),
+    ("RowObjects.write", 4, True),
+]
+
 
 def start(work, lake, cluster, folder, *arguments):
     kind = next(name for name, kind in LAKES.items() if isinstance(lake, kind))

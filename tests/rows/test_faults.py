@@ -46,43 +46,72 @@ def test_writers_and_two_flushers_in_separate_processes(lake, cluster, tmp_path)
     assert first.to_table()["a"].to_pylist() == [0] * 6
 
 
-@pytest.mark.parametrize(("appended", "attempts"), [(99, 1), (50, 2)])
-def test_a_flush_writes_again_only_if_one_of_its_keys_was_appended(
-    lake, rows, monkeypatch, appended, attempts
+def compact(lake):
+    if isinstance(lake, DeltaLake):
+        lake.open().optimize.compact()
+    else:
+        lo.restripe(lake.offloaded())
+
+
+RIVALS = {
+    "an append": (lambda lake: lake.append(numbered(99, 100)), {99}, set()),
+    "an append of a pending key": (lambda lake: lake.append(numbered(50, 51)), set(), set()),
+    "a compaction": (compact, set(), set()),
+    "a delete in the same file": (lambda lake: lake.delete("id = 4"), set(), {4}),
+}
+
+
+@pytest.mark.parametrize("rival", RIVALS)
+def test_a_flush_commits_beside_others_without_writing_its_rows_again(
+    lake, rows, monkeypatch, concurrent_for, rival
 ):
+    concurrent_for(3_600_000)
+    lake.append(numbered(31, 32))
+    rows.update({"id": 0}, {"text": "pending"})
     rows.update({"id": 1}, {"text": "pending"})
     rows.upsert([{"id": 50, "text": "pending"}])
-    wanted, edits, edit_rows = (
-        by_id(numbered(appended, appended + 1)) | current(lake),
-        [],
-        flush.edit_rows,
-    )
+    work, added, deleted = RIVALS[rival]
+    wanted = by_id(numbered(99, 99 + len(added))) if added else {}
+    wanted |= {key: row for key, row in current(lake).items() if key not in deleted}
+    edits, edit_positions = [], flush.edit_positions
 
-    def overtaken(*arguments, **options):
-        edits.append(edit_rows(*arguments, **options))
+    def overtaken(*arguments):
+        edits.append(edit_positions(*arguments))
         if len(edits) == 1:
-            lake.append(numbered(appended, appended + 1))
+            work(lake)
         return edits[-1]
 
-    monkeypatch.setattr(flush, "edit_rows", overtaken)
+    monkeypatch.setattr(flush, "edit_positions", overtaken)
     rows.flush()
-    assert (len(edits), by_id(lake.rows())) == (attempts, wanted)
+    assert by_id(lake.rows()) == wanted
+    assert [edit.rows_written for edit in edits] == [3] + [0] * (rival != "an append")
+    # The partition of the key 0 is not written again either.
+    assert not any(
+        task.constants.get(("part",)) == pa.scalar("p0") for task in edits[-1].removed if edits[1:]
+    )
+    assert lo.gc(rows.table, grace=timedelta()).leftovers == []
 
 
-KILLED_AFTER = [
-    ("RowObjects.write", 1, False),
-    ("RowObjects.write_all", 1, False),
-    ("RowObjects.select", 1, False),
-    ("TableWriter.write", 1, False),
-    ("_in_key_order", 1, False),
-    ("Run.commit", 1, True),
-    ("RowObjects.write", 4, True),
-]
+def test_a_row_that_is_deleted_during_a_flush_stays_deleted(
+    lake, rows, monkeypatch, concurrent_for
+):
+    concurrent_for(0)
+    rows.update([{"id": 1}, {"id": 2}], {"text": "pending"})
+    edit_positions = flush.edit_positions
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(flush, "edit_positions", edit_positions)
+        lake.delete("id = 1")
+        return edit_positions(*arguments)
+
+    monkeypatch.setattr(flush, "edit_positions", overtaken)
+    assert rows.flush().rows_overruled == 1
+    assert (1 in lake.ids(), by_id(lake.rows())[2]["text"]) == (False, "pending")
 
 
 def test_a_flush_killed_at_each_step(lake, rows, cluster, tmp_path):
     wanted = by_id(numbered(0, 30))
-    for step, (target, calls, commits) in enumerate(KILLED_AFTER):
+    for step, (target, calls, commits) in enumerate(processes.KILLED_AFTER):
         for key in range(0, 18, 3):
             rows.update({"id": key}, {"text": f"{step} {wanted[key]['text']}"})
             wanted[key]["text"] = rows.get({"id": key})["text"]
@@ -98,7 +127,7 @@ def test_a_flush_killed_at_each_step(lake, rows, cluster, tmp_path):
         assert by_id(lake.rows()) == (wanted if commits else committed)
     rows.flush()
     objects = objects_of(rows.table)
-    assert not any(header.records for header in objects.each(objects.find))
+    assert not any(header.records for header in objects.each(objects.header))
     report = lo.gc(rows.table, delete=True, grace=timedelta())
     assert "file" in {leftover.kind for leftover in report.leftovers}
     assert by_id(lake.rows()) == current(lake) == wanted

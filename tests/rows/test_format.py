@@ -67,7 +67,7 @@ def test_a_stored_definition_is_still_read():
     )
     found = Definition.from_text(text, "t")
     key = (dataclasses.astuple(KeyPart("1", "integer", "id")),)
-    assert dataclasses.astuple(found) == ("t", ("/t",), "f", "p", "a" * 32, 2, key)
+    assert dataclasses.astuple(found) == ("t", ("/t",), "f", "p", "a" * 32, 2, key, None, ())
     assert found.marker == f"lakehouse-offload.rows.flushed.{'a' * 32}"
 
 

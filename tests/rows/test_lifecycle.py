@@ -54,7 +54,6 @@ def test_unfit_keys_are_refused(lake, monkeypatch):
     "properties",
     [
         {"delta.appendOnly": "true"},
-        {"delta.enableChangeDataFeed": "true"},
         {"delta.setTransactionRetentionDuration": "interval 1 days"},
     ],
 )
@@ -133,7 +132,7 @@ def test_unreachable_objects_are_an_error_in_every_mode(lake, rows):
                 lo.to_dataset(lake.offloaded(**wrong, **{"offload.mode": mode})).count_rows()
     text = definition.to_text()
     for changed, message in [
-        (text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
+        (text.replace('"format_version": 2', '"format_version": 3'), "upgrade"),
         (text[:-9], "malformed"),
         (text.replace(definition.fsid, "another"), "in the Ceph cluster another"),
     ]:

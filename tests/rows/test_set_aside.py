@@ -1,9 +1,10 @@
 """Pending rows when their table is replaced, restored, moved or out of sight."""
 
+import re
 import shutil
 import time
 import uuid
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import deltalake
@@ -16,7 +17,7 @@ from lakehouse_offload.ceph.connection import connect
 from lakehouse_offload.rowstore import flush, lineage
 from lakehouse_offload.rowstore.objects import NAMESPACE, RowObjects
 from tests.lakes import DeltaLake, IcebergLake, numbered, of_every_type
-from tests.rows.helpers import by_id, current, objects_of
+from tests.rows.helpers import by_id, current, expire, objects_of, restore, version_of
 
 NOW = timedelta()
 SET_ASIDE = {
@@ -59,32 +60,6 @@ def replace_table(lake, data):
     commit.write_text(commit.read_text().replace('"WRITE"', '"CREATE OR REPLACE TABLE AS SELECT"'))
 
 
-def version_of(lake):
-    is_iceberg = isinstance(lake, IcebergLake)
-    return lake.open().current_snapshot().snapshot_id if is_iceberg else lake.version()
-
-
-def restore(lake, version):
-    if isinstance(lake, IcebergLake):
-        lake.open().manage_snapshots().rollback_to_snapshot(version).commit()
-    else:
-        lake.open().restore(version)
-
-
-def expire(lake, lose_history=False):
-    """Keep the current snapshot only. Iceberg's earlier metadata files still list the others."""
-    table = lake.open()
-    if isinstance(lake, DeltaLake):
-        table.create_checkpoint()
-        for version in range(table.version()):
-            Path(f"{lake.location}/_delta_log/{version:020}.json").unlink()
-        return
-    old = [s.snapshot_id for s in table.snapshots() if s.snapshot_id != version_of(lake)]
-    table.maintenance.expire_snapshots().by_ids(old).commit()
-    for entry in lake.open().metadata.metadata_log if lose_history else ():
-        table.io.delete(entry.metadata_file)
-
-
 def assert_set_aside(lake, reason):
     (found,) = lo.status(lake.offloaded()).set_aside
     assert (found.rows, reason in found.reason) == (2, True)
@@ -118,7 +93,8 @@ def test_a_table_that_was_empty_can_be_replaced_too(iceberg):
 
 
 @pytest.mark.parametrize("is_replaced", [False, True])
-def test_expiry_neither_hides_a_replace_nor_looks_like_one(iceberg, is_replaced):
+def test_expiry_neither_hides_a_replace_nor_looks_like_one(iceberg, is_replaced, concurrent_for):
+    concurrent_for(3_600_000)
     with_pending(iceberg)
     if is_replaced:
         replace_table(iceberg, numbered(0, 3))
@@ -129,7 +105,8 @@ def test_expiry_neither_hides_a_replace_nor_looks_like_one(iceberg, is_replaced)
     assert sorted(current(iceberg)) == ([0, 1, 2, 3] if is_replaced else [0, 1, 3])
 
 
-def test_old_files_show_that_a_table_without_history_was_not_replaced(lake):
+def test_old_files_show_that_a_table_without_history_was_not_replaced(lake, concurrent_for):
+    concurrent_for(3_600_000)
     with_pending(lake)
     lake.append(numbered(3, 4))
     lake.append(numbered(4, 5))
@@ -166,15 +143,15 @@ def test_a_restore_to_before_a_write_sets_it_aside_and_writing_goes_on(lake):
 
 
 def test_a_replace_during_a_flush_gets_no_pending_row(lake, monkeypatch):
-    rows, edit_rows = with_pending(lake), flush.edit_rows
+    rows, edit_positions = with_pending(lake), flush.edit_positions
     rows.flush()
     rows.upsert(numbered(7, 8))  # A new key, so that the flush removes no file.
 
     def overtaken(*arguments, **options):
         replace_table(lake, numbered(3, 4))
-        return edit_rows(*arguments, **options)
+        return edit_positions(*arguments, **options)
 
-    monkeypatch.setattr(flush, "edit_rows", overtaken)
+    monkeypatch.setattr(flush, "edit_positions", overtaken)
     with pytest.raises(lo.ConflictError, match="set aside"):
         rows.flush()
     assert (lake.ids(), list(by_id(lo.export_rows(lake.offloaded())))) == ([3], [7])
@@ -189,6 +166,39 @@ def test_a_restore_to_after_a_write_keeps_it(lake):
     assert sorted(current(lake)) == [0, 1, 3, 4]
     restore(lake, after)
     assert sorted(current(lake)) == [0, 1, 3]
+
+
+@pytest.mark.parametrize("by", ["version", "time", "time without a zone"])
+def test_a_restore_is_judged_for_each_row(lake, by, concurrent_for):
+    concurrent_for(0)
+    lake.create(numbered(0, 3))
+    rows = lo.enable_rows(lake.offloaded(), "id", objects=1)
+    rows.delete({"id": 0})
+    lake.append(numbered(3, 4))
+    target, moment = version_of(lake), datetime.now(timezone.utc)
+    time.sleep(0.01)
+    rows.update({"id": 1}, {"text": "pending"})
+    rows.delete({"id": 2})
+    lake.delete("id = 0")
+    if by == "version" or isinstance(lake, IcebergLake):
+        restore(lake, target)
+    else:
+        lake.open().restore(moment)
+    if by == "time without a zone" and isinstance(lake, DeltaLake):  # As Spark logs it.
+        commit = Path(f"{lake.location}/_delta_log/{lake.version():020}.json")
+        text, count = re.subn(
+            r'"datetime":"?\d+"?', '"timestamp":"2001-01-01 00:00:00.0"', commit.read_text()
+        )
+        assert count == 1
+        commit.write_text(text)
+    assert current(lake) == by_id(numbered(1, 4))
+    assert_set_aside(lake, "restored")
+    rows.update({"id": 1}, {"text": "again"})
+    lo.disable_rows(rows.table)
+    assert (lake.ids(), by_id(lake.rows())[1]["text"]) == ([1, 2, 3], "again")
+    assert_set_aside(lake, "restored")
+    assert lo.discard_rows(lake.offloaded()).rows == 2
+    assert lo.status(lake.offloaded()).set_aside == []
 
 
 @pytest.mark.parametrize("is_ours", [True, False])

@@ -43,9 +43,13 @@ def test_changes_are_seen_at_once_and_committed_by_a_flush(lake, rows):
     assert lo.status(rows.table).rows.pending_rows == 4
 
     report = rows.flush()
-    assert (report.rows_written, report.rows_deleted, report.files_rewritten) == (3, 1, 1)
+    assert (
+        report.rows_written,
+        report.rows_deleted,
+        report.files_rewritten + report.delete_files_written,
+    ) == (3, 1, 1)
     assert by_id(lake.rows()) == current(lake) == wanted
-    assert len(set(files) - set(lake.files())) == 1
+    assert len(set(files) - set(lake.files())) == isinstance(lake, DeltaLake)
     assert all(map(is_aligned, set(lake.files()) - set(files)))
     assert lo.status(rows.table).rows.pending_rows == 0
     assert rows.get({"id": 1}) == wanted[1]
@@ -155,7 +159,8 @@ def test_handles_from_before_a_flush_reload(lake, rows):
         writer.delete({"id": 1})
 
 
-def test_pending_rows_win_over_other_engines(lake, rows):
+def test_pending_rows_win_over_concurrent_writes(lake, rows, concurrent_for):
+    concurrent_for(3_600_000)
     rows.upsert([{"id": 50, "part": "p0", "text": "ours"}])
     lake.append(numbered(50, 52))
     rows.update({"id": 51}, {"text": "found"})

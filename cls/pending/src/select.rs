@@ -42,12 +42,17 @@ pub fn run(request: &[u8], input: &mut dyn Input) -> Result<Vec<u8>> {
     records.retain(|record| record.epoch > selection.flushed);
     let mut keys = Vec::new();
     records.iter().for_each(|record| keys.extend_from_slice(record.key));
-    let mut stream = Vec::new();
+    let (mut stream, mut row_keys) = (Vec::new(), Vec::new());
     if !layout.columns.is_empty() {
-        let rows = records.iter().filter_map(|record| record.values);
-        let rows = rows.map(|values| flex::root(values).map(Value::Map));
-        let rows =
-            matching(&selection, &layout, &rows.collect::<Option<Vec<_>>>().ok_or_else(damaged)?)?;
+        let numbered = records.iter().zip(0u32..).filter_map(|(r, at)| Some((r.values?, at)));
+        let (rows, numbers): (Vec<_>, Vec<_>) = numbered.unzip();
+        let rows = rows.into_iter().map(|values| flex::root(values).map(Value::Map));
+        let rows = rows.collect::<Option<Vec<_>>>().ok_or_else(damaged)?;
+        let passing = matching(&selection, &layout, &rows)?;
+        if selection.itemised {
+            row_keys = passing.iter().map(|&row| numbers[row]).collect();
+        }
+        let rows: Vec<_> = passing.into_iter().map(|row| rows[row]).collect();
         if !rows.is_empty() {
             let batch = decode_rows(&layout, &rows)?;
             let compression =
@@ -58,15 +63,24 @@ pub fn run(request: &[u8], input: &mut dyn Input) -> Result<Vec<u8>> {
         }
     }
     let mut builder = Builder::new();
-    let selected = Selected::create(&mut builder, &header, keys, records.len() as u32, stream);
+    let items = if selection.itemised { &records[..] } else { &[] };
+    let key_lengths: Vec<_> = items.iter().map(|record| record.key.len() as u32).collect();
+    let written: Vec<_> = items.iter().map(|record| record.written(&header)).collect();
+    let count = records.len() as u32;
+    let selected = Selected::create(
+        &mut builder,
+        &header,
+        keys,
+        count,
+        stream,
+        key_lengths,
+        written,
+        row_keys,
+    );
     Ok(builder.finish(selected, None).to_vec())
 }
 
-fn matching<'a>(
-    selection: &Selection,
-    layout: &Layout,
-    rows: &[Value<'a>],
-) -> Result<Vec<Value<'a>>> {
+fn matching(selection: &Selection, layout: &Layout, rows: &[Value]) -> Result<Vec<usize>> {
     let unknown = || Error::invalid("the filter tests a column that the request lacks");
     let mut roots: HashMap<u32, ArrayRef> = HashMap::new();
     let mut tested = Vec::new();
@@ -85,5 +99,5 @@ fn matching<'a>(
     }
     let filter = Program::compile([&*selection.filter])?;
     let passes = filter.all_true(&|at| tested[at as usize].clone(), rows.len())?;
-    Ok(passes.set_indices().map(|row| rows[row]).collect())
+    Ok(passes.set_indices().collect())
 }

@@ -1,5 +1,6 @@
 //! Requests to row objects, and what their replies hold.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -9,35 +10,39 @@ use offload_protocol::rows as wire;
 use offload_rows::flex::{self, Value};
 use offload_rows::{MAX_ROW_BYTES, VERSION, hash_key, object_of};
 use planus::{Builder, ReadAsRoot};
-use pyo3::create_exception;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyDict};
 
 use crate::arrow::{Exported, import_batch};
 use crate::expression::Expression;
-use crate::{NativeError, guarded};
-
-create_exception!(_native, RowTooLargeError, NativeError);
-
-/// A `Put` ends before the row that would take it past this, which keeps each call short.
-const PUT_BYTES: usize = 512 << 10;
-const RECORD_OVERHEAD_BYTES: usize = 40;
+use crate::guarded;
 
 pub fn register(module: &Bound<PyModule>) -> PyResult<()> {
-    module.add("RowTooLargeError", module.py().get_type::<RowTooLargeError>())?;
     module.add("MAX_ROW_BYTES", MAX_ROW_BYTES)?;
     module.add("MAX_ROW_OBJECT_BYTES", offload_rows::MAX_OBJECT_BYTES)?;
     module.add_function(wrap_pyfunction!(row_refusal, module)?)?;
+    module.add_function(wrap_pyfunction!(group_by_object, module)?)?;
+    module.add_class::<RowHeader>()?;
     module.add_class::<RowLayout>()?;
     module.add_class::<RowWrite>()?;
-    module.add_class::<FoundRow>()?;
+    module.add_class::<FoundRows>()?;
     module.add_class::<SelectedRows>()
 }
 
 #[pyfunction]
 fn row_refusal(errno: u16) -> Option<String> {
     wire::Refusal::try_from(errno).ok().map(|refusal| format!("{refusal:?}"))
+}
+
+#[pyfunction]
+fn group_by_object(keys: Vec<PyBackedBytes>, objects: u32) -> HashMap<u32, Vec<usize>> {
+    let mut groups: HashMap<u32, Vec<usize>> = HashMap::new();
+    for (position, key) in keys.iter().enumerate() {
+        groups.entry(object_of(key, objects)).or_default().push(position);
+    }
+    groups
 }
 
 #[pyclass(frozen)]
@@ -53,22 +58,27 @@ impl RowLayout {
         Ok(Self { layout: guarded(|| Layout::decode(&schema))?, schema })
     }
 
-    fn encode_row(&self, batch: &Bound<PyAny>) -> PyResult<Vec<u8>> {
+    fn encode_rows(&self, py: Python, batch: &Bound<PyAny>) -> PyResult<Vec<Vec<u8>>> {
         let batch = import_batch(batch)?;
-        guarded(|| Ok(RowEncoder::new(&self.layout, &batch)?.encode(0).to_vec()))
+        let encode = || {
+            let mut encoder = RowEncoder::new(&self.layout, &batch)?;
+            Ok((0..batch.num_rows()).map(|row| encoder.encode(row).to_vec()).collect())
+        };
+        py.detach(|| guarded(encode))
     }
 
-    fn decode_row(&self, values: &[u8]) -> PyResult<Exported> {
+    fn decode_rows(&self, rows: Vec<PyBackedBytes>) -> PyResult<Exported> {
         guarded(|| {
-            let row = flex::verified(values).ok_or(Error::invalid("a row object is damaged"))?;
-            Ok(Exported(decode_rows(&self.layout, &[Value::Map(row)])?))
+            let rows = rows.iter().map(|values| flex::verified(values).map(Value::Map));
+            let rows: Option<Vec<_>> = rows.collect();
+            let rows = rows.ok_or(Error::invalid("a row object is damaged"))?;
+            Ok(Exported(decode_rows(&self.layout, &rows)?))
         })
     }
 
-    fn encode_key(&self, batch: &Bound<PyAny>, objects: u32) -> PyResult<(u32, Vec<u8>)> {
+    fn encode_keys(&self, batch: &Bound<PyAny>) -> PyResult<Vec<Vec<u8>>> {
         let batch = import_batch(batch)?;
-        let key = guarded(|| Ok(keys::encode(&self.layout, &batch)?.swap_remove(0)))?;
-        Ok((object_of(&key, objects), key))
+        guarded(|| keys::encode(&self.layout, &batch))
     }
 
     fn decode_keys(&self, keys: &[u8]) -> PyResult<Exported> {
@@ -81,13 +91,20 @@ impl RowLayout {
         Ok(keys.iter().flat_map(|key| hash_key(key).to_ne_bytes()).collect())
     }
 
-    fn selection(&self, flushed: u64, tested: Vec<Vec<u32>>, filter: &Expression) -> Vec<u8> {
+    fn selection(
+        &self,
+        flushed: u64,
+        tested: Vec<Vec<u32>>,
+        filter: &Expression,
+        itemised: bool,
+    ) -> Vec<u8> {
         select::encode_request(&wire::Selection {
             version: VERSION,
             flushed,
             schema: self.schema.clone(),
             tested: tested.into_iter().map(|path| wire::Tested { path }).collect(),
             filter: Box::new(filter.0.clone()),
+            itemised,
         })
     }
 }
@@ -118,51 +135,20 @@ impl RowWrite {
     }
 
     #[staticmethod]
-    fn patch(key: &[u8], changes: &[u8], base: Option<&[u8]>, flushed: u64) -> PyResult<Self> {
-        check_size(0, key.len() + changes.len().max(base.map_or(0, <[u8]>::len)))?;
-        let (key, changes, base) = (key.to_vec(), changes.to_vec(), base.map(<[u8]>::to_vec));
-        Ok(Self(wire::Operation::Patch(Box::new(wire::Patch { key, changes, base, flushed }))))
+    fn undo(after_millis: u64, until_millis: u64, through: u64) -> Self {
+        Self(wire::Operation::Undo(Box::new(wire::Undo { after_millis, until_millis, through })))
     }
 
     #[staticmethod]
-    fn puts(
-        py: Python,
-        batches: Vec<Bound<PyAny>>,
-        key: &RowLayout,
-        columns: Option<&RowLayout>,
-        objects: u32,
-    ) -> PyResult<Vec<Vec<Self>>> {
-        let batches = batches.iter().map(import_batch).collect::<PyResult<Vec<_>>>()?;
-        let records = py.detach(|| {
-            guarded(|| {
-                let mut records = Vec::new();
-                for batch in &batches {
-                    let encoder = columns.map(|columns| RowEncoder::new(&columns.layout, batch));
-                    let mut encoder = encoder.transpose()?;
-                    for (row, key) in keys::encode(&key.layout, batch)?.into_iter().enumerate() {
-                        let values = encoder.as_mut().map(|encoder| encoder.encode(row).to_vec());
-                        let (tombstone, values) = (values.is_none(), values.unwrap_or_default());
-                        records.push(wire::Record { key, epoch: 0, tombstone, values });
-                    }
-                }
-                Ok(records)
-            })
-        })?;
-        let mut puts = vec![Vec::<(usize, Vec<wire::Record>)>::new(); objects as usize];
-        for (row, record) in records.into_iter().enumerate() {
-            check_size(row, record.key.len() + record.values.len())?;
-            let bytes = record.key.len() + record.values.len() + RECORD_OVERHEAD_BYTES;
-            let own = &mut puts[object_of(&record.key, objects) as usize];
-            match own.last_mut().filter(|(size, _)| size + bytes <= PUT_BYTES) {
-                Some((size, records)) => {
-                    *size += bytes;
-                    records.push(record);
-                }
-                None => own.push((bytes, vec![record])),
-            }
-        }
-        let put = |(_, records)| Self(wire::Operation::Put(Box::new(wire::Put { records })));
-        Ok(puts.into_iter().map(|own| own.into_iter().map(put).collect()).collect())
+    fn put(changes: Vec<Change>, order: &str, flushed: Option<u64>) -> PyResult<Self> {
+        let order = match order {
+            "Always" => wire::Order::Always,
+            "NotOlder" => wire::Order::NotOlder,
+            "Newer" => wire::Order::Newer,
+            _ => return Err(PyValueError::new_err(format!("unknown order {order}"))),
+        };
+        let changes = changes.into_iter().map(wire::Change::from).collect();
+        Ok(Self(wire::Operation::Put(Box::new(wire::Put { changes, order, flushed }))))
     }
 
     fn encode(&self, deadline_millis: u64) -> Vec<u8> {
@@ -172,62 +158,131 @@ impl RowWrite {
     }
 }
 
-fn check_size(row: usize, bytes: usize) -> PyResult<()> {
-    if bytes > MAX_ROW_BYTES { Err(RowTooLargeError::new_err((row, bytes))) } else { Ok(()) }
+/// The fields of `rowstore.objects.RowChange`: key, values, sequence, is_patch, base and
+/// overruled_ms.
+#[derive(FromPyObject)]
+struct Change(
+    PyBackedBytes,
+    Option<PyBackedBytes>,
+    Option<i64>,
+    bool,
+    Option<PyBackedBytes>,
+    Option<u64>,
+);
+
+impl From<Change> for wire::Change {
+    fn from(Change(key, values, sequence, is_patch, base, overruled_millis): Change) -> Self {
+        let kind = match (&values, is_patch) {
+            (None, _) => wire::Kind::Tombstone,
+            (_, true) => wire::Kind::Patch,
+            (_, false) => wire::Kind::Row,
+        };
+        let values = values.map_or_else(Vec::new, |values| values.to_vec());
+        let base = base.map(|base| base.to_vec());
+        Self { key: key.to_vec(), kind, values, sequence, base, overruled_millis }
+    }
 }
 
 #[pyclass(frozen, get_all)]
-struct FoundRow {
+struct RowHeader {
+    version: u16,
     open: u64,
-    written_seconds: u64,
+    trimmed: u64,
+    closed: bool,
     records: u32,
     size_bytes: u32,
-    epoch: u64,
-    values: Option<Py<PyBytes>>,
+    written_seconds: u64,
+    pending_since_ms: u64,
+    undone_ms: u64,
+}
+
+impl RowHeader {
+    fn new(py: Python, header: wire::Header) -> PyResult<Py<Self>> {
+        let wire::Header { version, open, trimmed, closed, records, written_seconds, .. } = header;
+        let (pending_since_ms, undone_ms) = (header.pending_since_millis, header.undone_millis);
+        let size_bytes = header.end;
+        Py::new(
+            py,
+            Self {
+                version,
+                open,
+                trimmed,
+                closed,
+                records,
+                size_bytes,
+                written_seconds,
+                pending_since_ms,
+                undone_ms,
+            },
+        )
+    }
+}
+
+#[pyclass(frozen, get_all)]
+struct FoundRows {
+    header: Py<RowHeader>,
+    records: Py<PyDict>,
+    refusals: Vec<Option<String>>,
 }
 
 #[pymethods]
-impl FoundRow {
+impl FoundRows {
     #[staticmethod]
-    fn request(key: &[u8]) -> Vec<u8> {
-        let mut builder = Builder::new();
-        let lookup = wire::Lookup::create(&mut builder, VERSION, key);
-        builder.finish(lookup, None).to_vec()
+    #[pyo3(signature = (keys, trial=None))]
+    fn request(keys: Vec<PyBackedBytes>, trial: Option<&RowWrite>) -> Vec<u8> {
+        let keys = keys.iter().map(|key| wire::Key { key: key.to_vec() }).collect();
+        let trial = match trial {
+            Some(RowWrite(wire::Operation::Put(put))) => Some(put.clone()),
+            _ => None,
+        };
+        Builder::new().finish(wire::Lookup { version: VERSION, keys, trial }, None).to_vec()
     }
 
     #[new]
     fn new(py: Python, reply: &[u8]) -> PyResult<Self> {
         let found = guarded(|| Ok(wire::Found::try_from(wire::FoundRef::read_as_root(reply)?)?))?;
-        let wire::Header { open, written_seconds, records, end, .. } = *found.header;
-        let epoch = found.record.as_ref().map_or(0, |record| record.epoch);
-        let row = found.record.filter(|record| !record.tombstone);
-        let values = row.map(|record| PyBytes::new(py, &record.values).unbind());
-        Ok(Self { open, written_seconds, records, size_bytes: end, epoch, values })
+        let records = PyDict::new(py);
+        for record in found.records {
+            let values = (!record.tombstone).then_some(record.values);
+            records.set_item(record.key, (record.epoch, record.written_millis, values))?;
+        }
+        Ok(Self {
+            header: RowHeader::new(py, *found.header)?,
+            records: records.unbind(),
+            refusals: found.refusals.into_iter().map(row_refusal).collect(),
+        })
     }
 }
 
 #[pyclass(frozen, get_all)]
 struct SelectedRows {
-    trimmed: u64,
-    size_bytes: u32,
+    header: Py<RowHeader>,
     key_count: u32,
     keys: Py<PyBytes>,
     rows: Py<PyBytes>,
+    written_ms: Py<PyDict>,
+    row_keys: Vec<u32>,
 }
 
 #[pymethods]
 impl SelectedRows {
     #[new]
     fn new(py: Python, payload: &[u8]) -> PyResult<Self> {
-        guarded(|| {
-            let selected = wire::SelectedRef::read_as_root(payload)?;
-            Ok(Self {
-                trimmed: selected.header()?.trimmed()?,
-                size_bytes: selected.header()?.end()?,
-                key_count: selected.key_count()?,
-                keys: PyBytes::new(py, selected.keys()?).unbind(),
-                rows: PyBytes::new(py, selected.rows()?).unbind(),
-            })
+        let read = || Ok(wire::Selected::try_from(wire::SelectedRef::read_as_root(payload)?)?);
+        let selected = guarded(read)?;
+        let (written_ms, mut keys) = (PyDict::new(py), &selected.keys[..]);
+        for (length, millis) in selected.key_lengths.into_iter().zip(selected.written_millis) {
+            let key = keys.split_off(..length as usize);
+            written_ms
+                .set_item(guarded(|| key.ok_or(Error::invalid("a reply is damaged")))?, millis)?;
+        }
+        Ok(Self {
+            header: RowHeader::new(py, *selected.header)?,
+            key_count: selected.key_count,
+            keys: PyBytes::new(py, &selected.keys).unbind(),
+            rows: PyBytes::new(py, &selected.rows).unbind(),
+            written_ms: written_ms.unbind(),
+            row_keys: selected.row_keys,
         })
     }
 

@@ -1,9 +1,12 @@
 //! The bytes of a row object: its header, its index entries and its slots.
 
+use std::ops::Range;
+
 use offload_protocol::rows::{Header, HeaderRef, RecordRef, Refusal};
 use planus::{Builder, ReadAsRoot};
 
-use crate::{MAX_OBJECT_BYTES, Result, VERSION, hash_key};
+use crate::graves::GRAVE_BYTES;
+use crate::{MAX_OBJECT_BYTES, OLDEST_VERSION, Result, VERSION, hash_key};
 
 pub const HEADER_BYTES: usize = 128;
 pub const ENTRY_BYTES: usize = 12;
@@ -16,12 +19,24 @@ pub struct Record<'a> {
     pub epoch: u64,
     /// `None` in a tombstone.
     pub values: Option<&'a [u8]>,
+    /// 0 in a record of version 1; see [`Record::written`].
+    pub written_millis: u64,
+    pub sequence: Option<i64>,
 }
 
 impl<'a> Record<'a> {
     pub fn of(table: RecordRef<'a>) -> planus::Result<Self> {
         let values = if table.tombstone()? { None } else { Some(table.values()?) };
-        Ok(Self { key: table.key()?, epoch: table.epoch()?, values })
+        let (written_millis, sequence) = (table.written_millis()?, table.sequence()?);
+        Ok(Self { key: table.key()?, epoch: table.epoch()?, values, written_millis, sequence })
+    }
+
+    /// When the record counts as written, or 0 while its object is of version 1.
+    pub fn written(&self, header: &Header) -> u64 {
+        match self.written_millis {
+            0 => u64::from(header.migrated_seconds) * 1000,
+            millis => millis,
+        }
     }
 
     pub fn decode(bytes: &'a [u8]) -> Result<Self> {
@@ -30,7 +45,15 @@ impl<'a> Record<'a> {
 
     pub fn build(&self, builder: &mut Builder) -> planus::Offset<offload_protocol::rows::Record> {
         let (tombstone, values) = (self.values.is_none(), self.values.unwrap_or_default());
-        offload_protocol::rows::Record::create(builder, self.key, self.epoch, tombstone, values)
+        offload_protocol::rows::Record::create(
+            builder,
+            self.key,
+            self.epoch,
+            tombstone,
+            values,
+            self.written_millis,
+            self.sequence,
+        )
     }
 
     /// The start of a slot: the record after its length.
@@ -61,7 +84,7 @@ impl Entry {
         if entry.offset == 0 {
             return Ok(None);
         }
-        if entry.offset < entry_offset(header.index_entries as usize)
+        if entry.offset < graves_of(header).end
             || entry.offset + entry.capacity > header.end as usize
         {
             return Err(Refusal::Damaged.into());
@@ -78,6 +101,12 @@ pub fn entry_offset(position: usize) -> usize {
     HEADER_BYTES + position * ENTRY_BYTES
 }
 
+/// The bytes between the index and the slots.
+pub fn graves_of(header: &Header) -> Range<usize> {
+    let start = entry_offset(header.index_entries as usize);
+    start..start + header.graves as usize * GRAVE_BYTES
+}
+
 /// The positions in the index at which to look for a hash, in order.
 pub fn probes(hash: u32, index_entries: u32) -> impl Iterator<Item = usize> {
     (0..index_entries).map(move |step| (hash.wrapping_add(step) & (index_entries - 1)) as usize)
@@ -91,15 +120,14 @@ pub fn decode_header(object: &[u8]) -> Result<Header> {
     let area = object.get(..HEADER_BYTES).and_then(|area| area.strip_prefix(MAGIC));
     let table = area.and_then(after_length).ok_or(Refusal::Damaged)?;
     let table = HeaderRef::read_as_root(table).or(Err(Refusal::Damaged))?;
-    if table.version().or(Err(Refusal::Damaged))? != VERSION {
+    if !(OLDEST_VERSION..=VERSION).contains(&table.version().or(Err(Refusal::Damaged))?) {
         return Err(Refusal::WrongVersion.into());
     }
     let header = Header::try_from(table).or(Err(Refusal::Damaged))?;
     let sound = header.index_entries.is_power_of_two()
         && header.records <= header.index_entries
         && header.dead_bytes <= header.end
-        && (entry_offset(header.index_entries as usize)..=MAX_OBJECT_BYTES)
-            .contains(&(header.end as usize));
+        && (graves_of(&header).end..=MAX_OBJECT_BYTES).contains(&(header.end as usize));
     if sound { Ok(header) } else { Err(Refusal::Damaged.into()) }
 }
 
@@ -130,15 +158,21 @@ pub fn decode_object(object: &[u8]) -> Result<(Header, Vec<Record<'_>>)> {
 }
 
 /// A whole object with no dead space, the epochs of `like`, and an index with room for `more`.
-pub fn encode_object(like: &Header, records: &[Record], more: usize) -> Result<Vec<u8>> {
+pub fn encode_object(
+    like: &Header,
+    records: &[Record],
+    graves: &[u8],
+    more: usize,
+) -> Result<Vec<u8>> {
     let mut index_entries = FEWEST_ENTRIES;
     while is_crowded(records.len() + more, index_entries) {
         index_entries *= 2;
     }
-    if entry_offset(index_entries) > MAX_OBJECT_BYTES {
+    if entry_offset(index_entries) + graves.len() > MAX_OBJECT_BYTES {
         return Err(Refusal::Full.into());
     }
     let mut object = vec![0; entry_offset(index_entries)];
+    object.extend_from_slice(graves);
     let mut taken = vec![false; index_entries];
     // Keys chosen to collide would otherwise cost the square of their number.
     let mut probes_left = 32 * index_entries;
@@ -164,6 +198,7 @@ pub fn encode_object(like: &Header, records: &[Record], more: usize) -> Result<V
         records: records.len() as u32,
         end: object.len() as u32,
         dead_bytes: 0,
+        graves: (graves.len() / GRAVE_BYTES) as u32,
         ..*like
     };
     object[..HEADER_BYTES].copy_from_slice(&encode_header(&header));

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod flex;
+mod graves;
 pub mod layout;
 mod methods;
 mod pages;
@@ -12,7 +13,9 @@ pub use methods::{lookup, write};
 pub use offload_protocol::rows::Refusal;
 
 /// Of the stored format, and of the requests.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
+/// Objects from this version on are read.
+const OLDEST_VERSION: u16 = 1;
 
 pub const MAX_OBJECT_BYTES: usize = 8 << 20;
 /// A row's key and values together.

@@ -1,8 +1,11 @@
 //! Finds and stores records in an open object, touching as little of it as will do.
 
+use std::cmp::Ordering;
+
 use offload_protocol::rows::Header;
 use planus::Builder;
 
+use crate::graves::{GRAVE_BYTES, Grave};
 use crate::layout::{self, ENTRY_BYTES, Entry, Record, entry_offset};
 use crate::pages::Pages;
 use crate::{MAX_OBJECT_BYTES, Object, Refusal, Result, hash_key};
@@ -70,10 +73,28 @@ impl<'a> Slots<'a> {
         Err(Refusal::Damaged.into())
     }
 
-    /// Store a row or a tombstone under the open epoch. `more` may follow in the same call.
-    pub fn store(&mut self, key: &[u8], values: Option<&[u8]>, more: usize) -> Result<()> {
-        let mut bytes = Record { key, epoch: self.header.open, values }.encode(&mut self.builder);
-        let mut place = self.find(key)?;
+    /// The sequence of the key's last flushed delete, if that is still kept.
+    pub fn buried_sequence(&mut self, key: &[u8]) -> Result<Option<i64>> {
+        let (start, hash) = (layout::graves_of(&self.header).start, Grave::hash_of(key));
+        let (mut low, mut high) = (0, self.header.graves as usize);
+        while low < high {
+            let middle = (low + high) / 2;
+            let grave = Grave::decode(&self.read_array(start + middle * GRAVE_BYTES)?);
+            match grave.hash.cmp(&hash) {
+                Ordering::Less => low = middle + 1,
+                Ordering::Greater => high = middle,
+                Ordering::Equal => return Ok(Some(grave.sequence)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Store a record at its key's `place`. `more` may follow in the same call.
+    pub fn store(&mut self, mut place: Place, record: Record, more: usize) -> Result<()> {
+        let (key, mut bytes) = (record.key, record.encode(&mut self.builder));
+        if self.header.pending_since_millis == 0 {
+            self.header.pending_since_millis = record.written_millis;
+        }
         if let Some((entry, _)) = place.stored.as_ref().filter(|(e, _)| bytes.len() <= e.capacity) {
             bytes.resize(entry.capacity, 0);
             return self.pages.write(entry.offset, &bytes);
@@ -84,7 +105,10 @@ impl<'a> Slots<'a> {
             || end as usize + capacity > MAX_OBJECT_BYTES
             || dead_bytes > TOLERATED_DEAD_BYTES.max(end / 2)
         {
-            self.compact(|record| record.key != key, 1 + more)?;
+            self.compact(1 + more, |_, records, graves| {
+                records.retain(|record| record.key != key);
+                graves.to_vec()
+            })?;
             if self.header.end as usize + capacity + SPARE_BYTES > MAX_OBJECT_BYTES {
                 return Err(Refusal::Full.into());
             }
@@ -101,13 +125,19 @@ impl<'a> Slots<'a> {
         self.pages.write(entry_offset(place.position), entry.encode().as_flattened())
     }
 
-    /// Rewrite the object with only the records to `keep`, and an index with room for `more`.
-    pub fn compact(&mut self, keep: impl Fn(&Record) -> bool, more: usize) -> Result<()> {
+    /// Rewrite the object, with an index that has room for `more`. `edit` may change the header and
+    /// drop records, and returns the graves, given those that there are.
+    pub fn compact(
+        &mut self,
+        more: usize,
+        edit: impl FnOnce(&mut Header, &mut Vec<Record>, &[u8]) -> Vec<u8>,
+    ) -> Result<()> {
         self.write_header()?;
         let old = self.pages.read(0..self.header.end as usize)?;
-        let (_, mut records) = layout::decode_object(&old)?;
-        records.retain(keep);
-        let new = layout::encode_object(&self.header, &records, more)?;
+        let (mut header, mut records) = layout::decode_object(&old)?;
+        let graves = &old[layout::graves_of(&header)];
+        let graves = edit(&mut header, &mut records, graves);
+        let new = layout::encode_object(&header, &records, &graves, more)?;
         self.header = layout::decode_header(&new)?;
         self.stored_header = self.header.clone();
         self.pages.replace(&new)

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use flexbuffers::{Blob, Reader};
 use offload_protocol::rows as wire;
 use offload_protocol::rows::Operation;
-use offload_rows::layout::{HEADER_BYTES, decode_object};
+use offload_rows::layout::{HEADER_BYTES, decode_header, decode_object, encode_header};
 use offload_rows::{Error, MAX_OBJECT_BYTES, Object, Refusal, Result, VERSION, flex};
 use planus::{Builder, ReadAsRoot};
 
@@ -60,7 +60,7 @@ impl Stored {
     fn find(&mut self, key: &[u8]) -> Option<wire::Record> {
         let reply = offload_rows::lookup(self, &lookup(key)).unwrap();
         let found = wire::Found::try_from(wire::FoundRef::read_as_root(&reply).unwrap()).unwrap();
-        found.record.map(|record| *record)
+        found.records.into_iter().next()
     }
 }
 
@@ -70,22 +70,39 @@ fn encoded(operation: Operation) -> Vec<u8> {
 }
 
 fn lookup(key: &[u8]) -> Vec<u8> {
-    Builder::new().finish(wire::Lookup { version: VERSION, key: key.to_vec() }, None).to_vec()
+    let keys = vec![wire::Key { key: key.to_vec() }];
+    let Operation::Put(trial) = event(3, 1, true) else { unreachable!() };
+    let request = wire::Lookup { version: VERSION, keys, trial: Some(trial) };
+    Builder::new().finish(request, None).to_vec()
+}
+
+fn change((key, values): (u64, Option<Vec<u8>>)) -> wire::Change {
+    wire::Change {
+        key: key.to_le_bytes().to_vec(),
+        kind: if values.is_some() { wire::Kind::Row } else { wire::Kind::Tombstone },
+        values: values.unwrap_or_default(),
+        sequence: None,
+        base: None,
+        overruled_millis: None,
+    }
+}
+
+fn put_of(changes: Vec<wire::Change>, flushed: Option<u64>) -> Operation {
+    Operation::Put(Box::new(wire::Put { changes, order: wire::Order::Newer, flushed }))
 }
 
 fn put(rows: impl IntoIterator<Item = (u64, Option<Vec<u8>>)>) -> Operation {
-    let record = |(key, values): (u64, Option<Vec<u8>>)| wire::Record {
-        key: key.to_le_bytes().to_vec(),
-        epoch: 0,
-        tombstone: values.is_none(),
-        values: values.unwrap_or_default(),
-    };
-    Operation::Put(Box::new(wire::Put { records: rows.into_iter().map(record).collect() }))
+    put_of(rows.into_iter().map(change).collect(), None)
+}
+
+fn event(key: u64, sequence: i64, has_row: bool) -> Operation {
+    let plain = change((key, has_row.then(|| number(sequence))));
+    put_of(vec![wire::Change { sequence: Some(sequence), ..plain }], None)
 }
 
 fn patch(key: u64, changes: Vec<u8>, base: Option<Vec<u8>>, flushed: u64) -> Operation {
-    let key = key.to_le_bytes().to_vec();
-    Operation::Patch(Box::new(wire::Patch { key, changes, base, flushed }))
+    let patch = wire::Change { kind: wire::Kind::Patch, base, ..change((key, Some(changes))) };
+    put_of(vec![patch], Some(flushed))
 }
 
 fn advance(open: u64) -> Operation {
@@ -214,6 +231,45 @@ fn a_patch_uses_its_base_only_when_that_is_safe() {
 }
 
 #[test]
+fn a_delete_outlives_its_flush_for_a_week_and_without_its_key() {
+    let (mut object, key) = (Stored::created(), 0x0123_4567_89ab_cdef);
+    for (sequence, has_row, wins) in [(5, true, true), (5, true, false), (5, false, true)] {
+        assert_eq!(object.apply(event(key, sequence, has_row)).is_ok(), wins);
+    }
+    (0..500).for_each(|other| object.apply(event(other, 9, false)).unwrap());
+    object.apply(advance(10)).unwrap();
+    for (days, is_kept) in [(0, true), (7, true), (8, false)] {
+        let write =
+            wire::Write { version: VERSION, deadline_millis: !0, operation: trim(days + 1) };
+        object.call(Builder::new().finish(&write, None), days * 86_400_000).unwrap();
+        assert!(!object.bytes.windows(8).any(|bytes| bytes == key.to_le_bytes()));
+        let replayed = object.clone().apply(event(key, 5, true));
+        assert_eq!(replayed.err(), is_kept.then_some(Refusal::Outdated.into()));
+        assert!(object.clone().apply(event(key, 6, true)).is_ok());
+    }
+}
+
+#[test]
+fn the_largest_header_fits_its_area() {
+    let header = wire::Header {
+        version: VERSION,
+        open: !0,
+        trimmed: !0,
+        closed: true,
+        index_entries: 256,
+        records: 1,
+        end: 1 << 20,
+        dead_bytes: 1,
+        written_seconds: !0,
+        pending_since_millis: !0,
+        undone_millis: !0,
+        migrated_seconds: !0,
+        graves: 1,
+    };
+    assert_eq!(decode_header(&encode_header(&header)), Ok(header));
+}
+
+#[test]
 fn late_closed_and_oversized_writes_are_refused() {
     let mut object = Stored::created();
     let request = encoded(put([(1, None)]));
@@ -264,15 +320,19 @@ fn damaged_requests_and_objects_never_panic() {
     let iterations = std::env::var("LAKEHOUSE_OFFLOAD_FUZZ_ITERATIONS");
     let iterations = iterations.map_or(50_000, |count| count.parse().expect("a whole number"));
     let mut sound = Stored::created();
+    (20..30).for_each(|key| sound.apply(event(key, 1, false)).unwrap());
+    [advance(2), trim(1)].into_iter().for_each(|step| sound.apply(step).unwrap());
     sound.apply(put((0..12).map(|key| (key, (key > 0).then(|| row(5, 9)))))).unwrap();
     sound.apply(advance(3)).unwrap();
     let requests = [
         put((0..9).map(|key| (2 * key, Some(row(1, 60))))),
         put((0..200).map(|key| (key, None))),
         patch(3, row(1, 99), None, 0),
-        patch(99, number(1), Some(row(1, 1)), 0),
-        trim(1),
+        patch(99, number(1), Some(row(1, 1)), 1),
+        trim(2),
         advance(9),
+        event(4, 1, false),
+        Operation::Undo(Box::new(wire::Undo { after_millis: 0, until_millis: 9, through: 2 })),
     ];
     let requests: Vec<_> = requests.into_iter().map(encoded).chain([lookup(&[3; 8])]).collect();
     let (mut random, mut applied) = (Random(1 << 40), 0u64);

@@ -45,14 +45,24 @@ def add_lines(
     now_ms = time.time_ns() // 10**6
     for new in files:
         action = {
-            "path": quote(new.file.location.removeprefix(f"{root}/"), safe="/="),
-            "partitionValues": new.partition.value,
-            "size": new.file.size_bytes,
+            **_file_fields(new, root),
             "modificationTime": now_ms,
             "dataChange": changes_rows,
             "stats": statistics.text(new.file),
         }
         yield log_line("add", action)
+
+
+def cdc_line(new: NewFile, root: str) -> str:
+    return log_line("cdc", {**_file_fields(new, root), "dataChange": False})
+
+
+def _file_fields(new: NewFile, root: str) -> Action:
+    return {
+        "path": quote(new.file.location.removeprefix(f"{root}/"), safe="/="),
+        "partitionValues": new.partition.value,
+        "size": new.file.size_bytes,
+    }
 
 
 def remove_line(task: DeltaFileTask, add: Action, changes_rows: bool) -> str:

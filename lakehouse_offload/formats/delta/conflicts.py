@@ -35,7 +35,7 @@ class Base:
 
     @cached_property
     def files(self) -> dict[object, DeltaFileTask]:
-        return _by_identity(self.source)
+        return by_identity(self.source)
 
 
 class TableExistsError(ConflictError):
@@ -98,7 +98,7 @@ def _check_files(
     files stand, such a row in a newer file is a new row, and no compaction's copy."""
     source = DeltaSource(head, base.source.settings)
     source.columns = base.source.columns  # The change may bring new ones.
-    live = _by_identity(source)
+    live = by_identity(source)
     gone = {task.location for key, task in base.files.items() if key not in live}
     if stale := gone.intersection(task.location for task in change.removed):
         raise StaleFilesError(stale)
@@ -119,7 +119,7 @@ def _check_files(
         raise ConflictError(f"another writer added rows to {source.name} that this change concerns")
 
 
-def _by_identity(source: DeltaSource) -> dict[object, DeltaFileTask]:
+def by_identity(source: DeltaSource) -> dict[object, DeltaFileTask]:
     """To the log, a file with another deletion vector is another file."""
     tasks = source.tasks()
     with_vectors = [task.log_path for task in tasks if task.has_deletion_vector]

@@ -5,6 +5,7 @@ import posixpath
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import deltalake
 from deltalake.exceptions import DeltaError, TableNotFoundError
@@ -97,8 +98,10 @@ class DeltaOperations(LiveTableOperations):
 
     def record(self, definition: Definition | None) -> None:
         # deltalake cannot remove a property.
-        properties = {PROPERTY: definition.to_text() if definition else ""}
         table = reloaded(self._table)
+        if definition and not definition.enabled_at:
+            definition = replace(definition, enabled_at=(table.version() + 1,))
+        properties = {PROPERTY: definition.to_text() if definition else ""}
         try:
             table.alter.set_table_properties(properties, raise_if_not_exists=False)
         except (DeltaError, OSError) as error:

@@ -4,7 +4,6 @@ import os
 import posixpath
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 import deltalake
@@ -12,16 +11,14 @@ from pyarrow import fs
 
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError
 from lakehouse_offload.formats.delta import host
-from lakehouse_offload.formats.delta.history import commit_actions
+from lakehouse_offload.formats.delta.past_commits import DeltaHistory
 from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
 from lakehouse_offload.formats.delta.store import TableStore
 from lakehouse_offload.formats.delta.writer import reloaded
 from lakehouse_offload.model.source import Source
 from lakehouse_offload.rowstore.definition import (
-    Break,
     Committed,
     Definition,
-    Position,
     definition_in,
 )
 from lakehouse_offload.rowstore.source import current_source, select_current
@@ -56,7 +53,7 @@ def committed_of(table: deltalake.DeltaTable, source: DeltaSource) -> Committed:
         return Committed(source, table_id)
     with reading_log(source.name):
         flushed = table.transaction_version(found.marker) or 0
-    history = DeltaHistory(source, found.marker)
+    history = DeltaHistory(source, found)
     if own:
         return Committed(source, table_id, found, flushed, history)
     remains = _original_remains(found, source.store)
@@ -104,47 +101,3 @@ def _original_remains(definition: Definition, store: TableStore) -> bool:
             for entry in os.scandir(posixpath.dirname(place))
         )
     return False
-
-
-@dataclass(frozen=True)
-class DeltaHistory:
-    """Each commit of a Delta table names its operation."""
-
-    source: DeltaSource
-    marker: str
-    """The `txn` that each flush sets."""
-
-    @property
-    def position(self) -> Position:
-        return (self.source.version,)
-
-    def break_since(self, position: Position, checked_ms: int) -> tuple[Break, int] | None:
-        restored_to: list[int] = []
-        for version in range(self.source.version, position[0], -1):
-            if (actions := commit_actions(self.source.store, version)) is None:
-                if restored_to or self._has_files_from(checked_ms):
-                    break
-                return Break.UNKNOWN, 0
-            # A flush has checked all that came before it.
-            if any(txn.get("appId") == self.marker for txn in actions.get("txn", ())):
-                break
-            for info in actions.get("commitInfo", ()):
-                operation = str(info.get("operation")).upper()
-                if "REPLACE TABLE" in operation or operation == "CLONE":
-                    return Break.REPLACED, 0
-                if operation == "RESTORE":
-                    target = (info.get("operationParameters") or {}).get("version")
-                    restored_to.append(self._time_of(str(target)))
-        return (Break.RESTORED, min(restored_to)) if restored_to else None
-
-    def _time_of(self, version: str) -> int:
-        """0 if that is not known, as for a restore to a time."""
-        actions = commit_actions(self.source.store, int(version)) if version.isdecimal() else None
-        return int((actions or {}).get("commitInfo", [{}])[0].get("timestamp") or 0)
-
-    def _has_files_from(self, time_ms: int) -> bool:
-        """A table that replaces another starts with no file of it."""
-        paths = (self.source.store.resolve(task.location) for task in self.source.tasks())
-        with reading_log(self.source.name):
-            found = (filesystem.get_file_info(path) for filesystem, path in paths)
-            return any(file.is_file and file.mtime_ns <= time_ms * 10**6 for file in found)

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 from urllib.parse import unquote
 
+import deltalake
 from pyarrow import fs
 
 from lakehouse_offload.errors import UnsupportedError
@@ -35,6 +36,9 @@ class TableStore:
     @property
     def address(self) -> StoreAddress:
         return StoreAddress.of_delta(self._options)
+
+    def table_at(self, version: int) -> deltalake.DeltaTable:
+        return deltalake.DeltaTable(self._uri, version, self._options)
 
     def locate(self, log_path: str) -> str:
         """Return the location of a path from the log, which is a relative or absolute URI."""

@@ -1,6 +1,7 @@
 """Where and how a Delta table wants new files, and the actions that commit them."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from urllib.parse import quote
@@ -16,7 +17,12 @@ from lakehouse_offload.errors import (
     UnreadableError,
     UnsupportedError,
 )
-from lakehouse_offload.formats.delta.actions import add_lines, partition_texts, remove_line
+from lakehouse_offload.formats.delta.actions import (
+    add_lines,
+    cdc_line,
+    partition_texts,
+    remove_line,
+)
 from lakehouse_offload.formats.delta.commit import CommitOptions, Committer
 from lakehouse_offload.formats.delta.conflicts import Base
 from lakehouse_offload.formats.delta.history import Action, live_adds, logged_names
@@ -35,6 +41,7 @@ from lakehouse_offload.writing.partitions import Partition
 from lakehouse_offload.writing.table import TableWriter, for_rewriting
 
 _FILE_BYTES = 100 << 20
+_CHANGE_TYPE = Column(pa.field("_change_type", pa.string()), stored_names=("_change_type",))
 
 
 def reloaded(table: deltalake.DeltaTable) -> deltalake.DeltaTable:
@@ -124,7 +131,7 @@ class DeltaWriter(TableWriter):
     def row_change_refusal(self) -> str | None:
         if reason := self.refusal():
             return reason
-        if rule := self.metadata.rule(adds=True, removes=True, copies=True):
+        if rule := self.metadata.rule(adds=True, removes=True, copies=False):
             return f"the change would bypass its {rule}"
         if "delta.setTransactionRetentionDuration" in self.metadata.configuration:
             return "delta.setTransactionRetentionDuration would make it forget its last flush"
@@ -158,6 +165,25 @@ class DeltaWriter(TableWriter):
             for number, new in enumerate(files)
         ]
 
+    @property
+    def has_change_feed(self) -> bool:
+        return self.metadata.is_on("delta.enableChangeDataFeed")
+
+    def write_feed(
+        self, changes: Iterable[tuple[pa.RecordBatch, Sequence[str]]], stem: str
+    ) -> list[NewFile]:
+        """The feed's files are data files with one more column, in a folder of their own."""
+        feed = copy.copy(self)
+        feed.store, feed.data_folder = self.store, f"{self.data_folder}/_change_data"
+        feed.source = copy.copy(self.source)
+        feed.source.columns = [*self.source.columns, _CHANGE_TYPE]
+        batches = (
+            rows.append_column(_CHANGE_TYPE.field, pa.array(kinds, pa.string()))
+            for rows, kinds in changes
+        )
+        layout = replace(self.layout, columns=[*self.layout.columns, _CHANGE_TYPE])
+        return feed.write(batches, stem, layout=layout)
+
     def marker(self, name: str) -> int | None:
         return self._table.transaction_version(name)
 
@@ -171,12 +197,13 @@ class DeltaWriter(TableWriter):
             for task in change.removed:
                 assert isinstance(task, DeltaFileTask)
                 lines.append(remove_line(task, self._add_of(task), changes_rows))
+            lines += (cdc_line(new, self.data_folder) for new in change.feed)
             committer = Committer(self._base, self.metadata, self.store)
             committer.commit(change, lines, options or CommitOptions())
         except (ConflictError, UnknownOutcomeError):
             raise
         except OffloadError:
-            self.discard(change.added)
+            self.discard(change.files)
             raise
 
     def folders(self) -> list[str]:
@@ -189,7 +216,9 @@ class DeltaWriter(TableWriter):
         rule = change.changes_rows and self.metadata.rule(
             adds=bool(change.added) and change.operation != Operation.DELETE,
             removes=bool(change.removed),
-            copies=bool(change.removed and change.added) and change.read != TRUE,
+            copies=bool(change.removed and change.added)
+            and change.read != TRUE
+            and not change.feed,
         )
         return f"the change would bypass its {rule}" if rule else None
 

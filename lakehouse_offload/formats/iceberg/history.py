@@ -1,4 +1,4 @@
-"""Finds in an Iceberg table's snapshots whether it was replaced or rolled back.
+"""Finds in an Iceberg table's snapshots whether it was replaced or rolled back, and what changed.
 
 Each snapshot that becomes current normally descends from the one before. After a rollback the
 two only share an ancestor, and after a replace they share none. Expiry also cuts that line, so
@@ -7,15 +7,25 @@ the gaps are filled from the table's earlier metadata files, which still list th
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from pyiceberg.serializers import FromInputFile
+from pyiceberg.table import Table
 from pyiceberg.table.metadata import TableMetadata
+from pyiceberg.table.snapshots import Operation, Snapshot
 
 from lakehouse_offload.errors import UnreadableError
 from lakehouse_offload.formats.iceberg.read.manifests import manifests_of
-from lakehouse_offload.formats.iceberg.read.source import IcebergSource
-from lakehouse_offload.rowstore.definition import Break, Position
+from lakehouse_offload.formats.iceberg.read.source import AppendedSource, IcebergSource
+from lakehouse_offload.formats.iceberg.read.tasks import IcebergFileTask
+from lakehouse_offload.formats.iceberg.write.commit import table_at
+from lakehouse_offload.formats.iceberg.write.snapshots import is_ours
+from lakehouse_offload.model.predicate import Predicate
+from lakehouse_offload.model.source import Source
+from lakehouse_offload.rowstore.definition import Break, Definition, PastCommit, Position, Restore
+from lakehouse_offload.settings import Settings
+from lakehouse_offload.writing.rereading import SomeFiles, differing_files, for_searching
 
 _NO_SNAPSHOT = -1
 
@@ -23,33 +33,114 @@ _NO_SNAPSHOT = -1
 @dataclass(frozen=True)
 class IcebergHistory:
     source: IcebergSource
-    marker: str
-    """The property that each flush changes."""
+    definition: Definition
 
     @property
     def position(self) -> Position:
-        return _position(self.source.metadata)
+        return position_of(self.source.metadata)
 
-    def break_since(self, position: Position, checked_ms: int) -> tuple[Break, int] | None:
+    @property
+    def commit_id(self) -> int:
+        return self.position[1]
+
+    def is_own(self) -> bool:
+        metadata = self.source.metadata
+        snapshots = {snapshot.snapshot_id: snapshot for snapshot in metadata.snapshots}
+        expected: int | None = self.commit_id
+        for entry in reversed(metadata.snapshot_log):
+            if entry.snapshot_id != expected:
+                return False
+            if (entry.timestamp_ms, entry.snapshot_id) == self.definition.enabled_at[:2]:
+                return True
+            snapshot = snapshots.get(entry.snapshot_id)
+            # A snapshot that became current later than it was made is the target of a rollback.
+            if not (snapshot and snapshot.timestamp_ms == entry.timestamp_ms and is_ours(snapshot)):
+                return False
+            if self._is_flush(snapshot):
+                return True
+            expected = snapshot.parent_snapshot_id
+        return False
+
+    def commits(self) -> Iterator[PastCommit]:
+        ancestry, versions, snapshot = _Ancestry(), self._versions(), self.source.snapshot
+        ancestry.add_earlier(next(versions))
+
+        def parent_of(child: Snapshot) -> Snapshot | None:
+            while not (parent := ancestry.parent_of(child.snapshot_id)):
+                if (earlier := next(versions, None)) is None:
+                    break
+                ancestry.add_earlier(earlier)
+            return parent
+
+        def changed_files(child: Snapshot, predicate: Predicate) -> tuple[Source, Source]:
+            if _operation(child) == Operation.APPEND:
+                return self._appended_files(child)
+            if (parent := parent_of(child)) is None:
+                raise UnreadableError(f"the parent of snapshot {child.snapshot_id} has expired")
+            return self._differing_files(parent, child, predicate)
+
+        while snapshot:
+            is_idle = self._is_flush(snapshot) or _operation(snapshot) == Operation.REPLACE
+            files = None if is_idle else partial(changed_files, snapshot)
+            yield PastCommit(snapshot.snapshot_id, snapshot.timestamp_ms, files)
+            if (parent := parent_of(snapshot)) is None:
+                lost = ancestry.parent_id(snapshot.snapshot_id)
+                if lost not in self.definition.enabled_at[1:2]:
+                    yield PastCommit(lost, snapshot.timestamp_ms, is_lost=True)
+            snapshot = parent
+
+    def break_since(self, position: Position, checked_ms: int) -> Break | list[Restore]:
         now = newer = self.source.metadata
         since_ms, since_id, since_sequence, _ = position
         is_behind = now.last_updated_ms < since_ms and not now.snapshot_by_id(since_id)
         if since_id == _NO_SNAPSHOT or is_behind:
-            return None
+            return []
         if now.current_snapshot() is None:
-            return Break.REPLACED, 0
-        ancestry, flushed = _Ancestry(), now.properties.get(self.marker)
+            return Break.REPLACED
+        marker = self.definition.marker
+        ancestry, flushed = _Ancestry(), now.properties.get(marker)
         for metadata in self._versions():
             ancestry.add_earlier(metadata)
             # A flush has checked all that came before it.
-            if was_flushed := metadata.properties.get(self.marker) != flushed:
-                position = max(position, _position(newer))
-            if (found := ancestry.break_since(position)) != (Break.UNKNOWN, 0):
+            if was_flushed := metadata.properties.get(marker) != flushed:
+                position = max(position, position_of(newer))
+            if (found := ancestry.restores_since(position)) is not None:
                 return found
-            if was_flushed or _position(metadata)[:2] == position[:2]:
-                return Break.REPLACED, 0
+            if was_flushed or position_of(metadata)[:2] == position[:2]:
+                return Break.REPLACED
             newer = metadata
-        return None if self._has_files_from(since_id, since_sequence) else (Break.UNKNOWN, 0)
+        return [] if self._has_files_from(since_id, since_sequence) else Break.UNKNOWN
+
+    def _is_flush(self, snapshot: Snapshot) -> bool:
+        summary = snapshot.summary
+        return summary is not None and self.definition.marker in summary.additional_properties
+
+    def _appended_files(self, snapshot: Snapshot) -> tuple[Source, Source]:
+        added = AppendedSource(self._table_at(snapshot), self._settings, None, None)
+        return SomeFiles(added, []), added
+
+    def _differing_files(
+        self, parent: Snapshot, child: Snapshot, predicate: Predicate
+    ) -> tuple[Source, Source]:
+        sources = [IcebergSource(self._table_at(one), self._settings) for one in (parent, child)]
+        before, after = (
+            {
+                (task.location, frozenset(e.data_file.file_path for e in task.delete_entries)): task
+                for task in source.plan(predicate)
+                if isinstance(task, IcebergFileTask)
+            }
+            for source in sources
+        )
+        return differing_files(sources[0], before, sources[1], after)
+
+    def _table_at(self, snapshot: Snapshot) -> Table:
+        """The snapshot, which may have expired, is then read in the current schema."""
+        alone = {"snapshots": [snapshot], "current_snapshot_id": snapshot.snapshot_id}
+        return table_at(self.source.table, self.source.metadata.model_copy(update=alone))
+
+    @property
+    def _settings(self) -> Settings:
+        return for_searching(self.source.settings)
 
     def _versions(self) -> Iterator[TableMetadata]:
         yield self.source.metadata
@@ -71,7 +162,11 @@ class IcebergHistory:
         )
 
 
-def _position(metadata: TableMetadata) -> Position:
+def _operation(snapshot: Snapshot) -> Operation | None:
+    return snapshot.summary.operation if snapshot.summary else None
+
+
+def position_of(metadata: TableMetadata) -> Position:
     """The time tells a snapshot that is current again, after a rollback, from its first turn."""
     snapshot, log = metadata.current_snapshot(), metadata.snapshot_log
     return (
@@ -87,34 +182,42 @@ class _Ancestry:
 
     def __init__(self) -> None:
         self._parents: dict[int, int] = {}
-        self._times: dict[int, int] = {}
+        self._snapshots: dict[int, Snapshot] = {}
         self._log: list[tuple[int, int]] = []
 
     def add_earlier(self, metadata: TableMetadata) -> None:
         for snapshot in metadata.snapshots:
-            self._times[snapshot.snapshot_id] = snapshot.timestamp_ms
+            self._snapshots[snapshot.snapshot_id] = snapshot
             # pyiceberg erases the parent of a snapshot when that parent expires.
             if snapshot.parent_snapshot_id is not None:
                 self._parents[snapshot.snapshot_id] = snapshot.parent_snapshot_id
         log = [(entry.timestamp_ms, entry.snapshot_id) for entry in metadata.snapshot_log]
-        time_ms, current, *_ = _position(metadata)
+        time_ms, current, *_ = position_of(metadata)
         self._log = list(dict.fromkeys(log + (self._log or [(time_ms, current)])))
 
-    def break_since(self, position: Position) -> tuple[Break, int] | None:
+    def parent_id(self, snapshot_id: int) -> int | None:
+        return self._parents.get(snapshot_id)
+
+    def parent_of(self, snapshot_id: int) -> Snapshot | None:
+        return self._snapshots.get(self._parents.get(snapshot_id, _NO_SNAPSHOT))
+
+    def restores_since(self, position: Position) -> list[Restore] | None:
+        """None if some snapshot that became current shares no known ancestor with the last."""
         since = position[0], position[1]
         if since in self._log:
             later = self._log[self._log.index(since) + 1 :]
         else:
             later = [entry for entry in self._log[:-1] if entry[0] > since[0]] + self._log[-1:]
-        restored_to = []
-        for (_, before), (_, after) in pairwise([since, *later]):
+        restores = []
+        for (_, before), (at_ms, after) in pairwise([since, *later]):
             if before not in self._line(after):
                 shared = set(self._line(before))
                 fork = next((found for found in self._line(after) if found in shared), None)
                 if fork is None:
-                    return Break.UNKNOWN, 0
-                restored_to.append(self._times.get(fork, 0))
-        return (Break.RESTORED, min(restored_to)) if restored_to else None
+                    return None
+                target = self._snapshots.get(fork)
+                restores.append(Restore(target.timestamp_ms if target else 0, at_ms))
+        return restores
 
     def _line(self, snapshot_id: int) -> Iterator[int]:
         """Yield a snapshot and its ancestors. The count guards against metadata with a cycle."""

@@ -3,6 +3,7 @@
 import copy
 import socket
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from lakehouse_offload.errors import InvalidInputError, OffloadError, Unreadable
 from lakehouse_offload.filters.split import RowFilter
 from lakehouse_offload.formats.iceberg import filters
 from lakehouse_offload.formats.iceberg.config import settings_of
-from lakehouse_offload.formats.iceberg.history import IcebergHistory
+from lakehouse_offload.formats.iceberg.history import IcebergHistory, position_of
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource, table_name
 from lakehouse_offload.formats.iceberg.write.commit import reloaded
 from lakehouse_offload.formats.iceberg.write.inputs import input_columns
@@ -43,7 +44,7 @@ def _committed_of(table: Table, settings: Settings) -> Committed:
         return Committed(source, table_id)
     if not (flushed := table.properties.get(definition.marker, "0")).isdecimal():
         raise UnreadableError(f"the last flushed epoch of {source.name} is {flushed!r}, no number")
-    history = IcebergHistory(source, definition.marker)
+    history = IcebergHistory(source, definition)
     return Committed(source, table_id, definition, int(flushed), history)
 
 
@@ -101,10 +102,12 @@ class IcebergOperations(LiveTableOperations):
         try:
             with table.transaction() as transaction:
                 if definition:
-                    transaction.set_properties({PROPERTY: definition.to_text()})
                     if table.current_snapshot() is None:
                         # Without a snapshot, a replace would look just like the first append.
                         transaction.update_snapshot().fast_append().commit()
+                    here = position_of(transaction.table_metadata)
+                    definition = replace(definition, enabled_at=here)
+                    transaction.set_properties({PROPERTY: definition.to_text()})
                 else:
                     ours = (name for name in table.properties if name.startswith(PROPERTY))
                     transaction.remove_properties(*ours)

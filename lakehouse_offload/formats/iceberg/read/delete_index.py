@@ -84,9 +84,15 @@ class DeleteIndex:
         return found
 
     def applying_to(self, data: ManifestEntry) -> tuple[ManifestEntry, ...]:
-        """Return exactly the files that apply."""
-        entries = (entry for group in self.groups_for(data) for entry in group.entries)
-        return tuple(entry for entry in entries if DeleteGroup([entry]).may_apply_to(data))
+        return entries_applying(self.groups_for(data), data)
+
+
+def entries_applying(
+    groups: Iterable[DeleteGroup], data: ManifestEntry
+) -> tuple[ManifestEntry, ...]:
+    """Return exactly those delete files of the groups that apply."""
+    entries = (entry for group in groups for entry in group.entries)
+    return tuple(entry for entry in entries if DeleteGroup([entry]).may_apply_to(data))
 
 
 def is_equality(entry: ManifestEntry) -> bool:
@@ -120,6 +126,11 @@ def _grouped(entries: list[ManifestEntry]) -> Iterator[list[ManifestEntry]]:
         group.append(entry)
         rows += entry.data_file.record_count
     yield group
+
+
+def names_one_file(entry: ManifestEntry) -> bool:
+    lower, upper = _location_bounds(entry)
+    return not is_equality(entry) and lower == upper
 
 
 def _location_bounds(entry: ManifestEntry) -> tuple[bytes, bytes]:

@@ -133,7 +133,7 @@ class IcebergSource(WithholdsCredentials):
                     may_restripe=not refusals[spec_id],
                     manifest=manifest,
                     entry=entry,
-                    delete_file_count=sum(len(group.entries) for group in deletes),
+                    delete_groups=deletes,
                 )
 
     @cached_property

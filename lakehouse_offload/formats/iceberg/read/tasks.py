@@ -1,9 +1,11 @@
 """A data file of an Iceberg snapshot, with the manifest entries behind it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pyiceberg.manifest import DataFile, ManifestEntry, ManifestFile
 
+from lakehouse_offload.formats.iceberg.read.delete_index import DeleteGroup, entries_applying
 from lakehouse_offload.formats.iceberg.read.partitions import Partitioning
 from lakehouse_offload.formats.iceberg.read.schema import ReadSchema
 from lakehouse_offload.model.columns import Path
@@ -17,8 +19,16 @@ class IcebergFileTask(FileTask):
 
     manifest: ManifestFile
     entry: ManifestEntry
-    delete_file_count: int = 0
-    """How many delete files may apply to the file."""
+    delete_groups: Sequence[DeleteGroup] = ()
+
+    @property
+    def delete_file_count(self) -> int:
+        """How many delete files may apply to the file."""
+        return sum(len(group.entries) for group in self.delete_groups)
+
+    @property
+    def delete_entries(self) -> tuple[ManifestEntry, ...]:
+        return entries_applying(self.delete_groups, self.entry)
 
 
 class FileBounds(dict[Path, Bounds]):

@@ -26,6 +26,7 @@ from lakehouse_offload.formats.iceberg.read.source import IcebergSource
 from lakehouse_offload.formats.iceberg.read.tasks import IcebergFileTask
 from lakehouse_offload.formats.iceberg.write.manifests import encode_manifest, encode_manifest_list
 from lakehouse_offload.formats.iceberg.write.metrics import data_file_of, delete_file_of
+from lakehouse_offload.formats.iceberg.write.position_deletes import merged_delete_files
 from lakehouse_offload.formats.iceberg.write.specs import spec_to_write, writable_spec
 from lakehouse_offload.writing.change import Change, Operation
 from lakehouse_offload.writing.files import number_setting
@@ -51,6 +52,8 @@ class PendingSnapshot:
         self.change = change
         self.branch = branch
         self.properties = {str(key): str(value) for key, value in (properties or {}).items()}
+        if change.marker:  # By this, the snapshot of a flush is told from other engines'.
+            self.properties[change.marker[0]] = str(change.marker[1])
         self.added = [
             *imported,
             *(data_file_of(new, base.metadata) for new in change.added),
@@ -141,6 +144,8 @@ class SnapshotFiles:
         tasks = [task for task in self._pending.change.removed if isinstance(task, IcebergFileTask)]
         gone = {task.location for task in tasks}
         gone |= self._spent_deletes(manifests, gone) if gone else set()
+        for deletes in self._pending.change.deletes:
+            gone.update(merged_delete_files(deletes.target))
         # Unless another writer has rewritten them, only these manifests need to be read.
         known = {task.manifest for task in tasks}
         listing = known if known <= set(manifests) else set(manifests)
@@ -275,6 +280,11 @@ class SnapshotFiles:
         except OSError as error:
             message = f"cannot write {location}: {error}"
             raise error_like(UnwritableError, type(error), message) from error
+
+
+def is_ours(snapshot: Snapshot) -> bool:
+    """Tell by the name of its manifest list, which `SnapshotFiles` forms in its own way."""
+    return snapshot.manifest_list.rpartition("-")[0].endswith(f"-{snapshot.snapshot_id}")
 
 
 def entries_of(

@@ -36,7 +36,7 @@ from lakehouse_offload.model.predicate import Predicate
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.model.values import to_values
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.writing.change import Change, NewFile
+from lakehouse_offload.writing.change import Change, NewFile, Operation
 from lakehouse_offload.writing.files import FileLayout, codec_named, number_setting
 from lakehouse_offload.writing.outputs import OutputStore, store_for_iceberg
 from lakehouse_offload.writing.partitions import Partition
@@ -113,9 +113,9 @@ class IcebergWriter(TableWriter):
         assert isinstance(task, IcebergFileTask)
         return _partition(task.entry.data_file.spec_id, task.entry.data_file.partition)
 
-    def prefers_delete_file(self, task: FileTask, count: int) -> bool:
+    def prefers_delete_file(self, task: FileTask, count: int, operation: Operation) -> bool:
         assert isinstance(task, IcebergFileTask)
-        return prefers_delete_file(self._metadata, task, count)
+        return prefers_delete_file(self._metadata, task, count, operation)
 
     def write_delete_file(self, task: FileTask, positions: BitMap64, stem: str) -> NewFile:
         partition = self.partition_of(task)

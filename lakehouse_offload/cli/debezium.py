@@ -1,0 +1,150 @@
+"""Turns Debezium's envelopes into plain events, and its encodings into a column's values."""
+
+import base64
+import datetime as dt
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+
+from lakehouse_offload.cli.row_text import from_json
+from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.model.columns import Column
+from lakehouse_offload.rowstore.fields import family_of
+
+_UNAVAILABLE = "__debezium_unavailable_value"
+_UNAVAILABLE_FORMS = (_UNAVAILABLE, base64.b64encode(_UNAVAILABLE.encode()).decode())
+_UNITS = {
+    "Time": "ms",
+    "Timestamp": "ms",
+    "MicroTime": "us",
+    "MicroTimestamp": "us",
+    "NanoTime": "ns",
+    "NanoTimestamp": "ns",
+}
+_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+
+def is_envelope(foreign: Set[str], names: Set[str]) -> bool:
+    """Tell by an event's `names`, of which the `foreign` ones are no columns of the table."""
+    is_wrapped = names in ({"schema", "payload"}, {"payload"}) and bool(foreign)
+    return is_wrapped or bool({"before", "after"} & foreign)
+
+
+@dataclass(frozen=True)
+class Envelopes:
+    columns: Mapping[str, Column]
+    key: Sequence[str]
+    sequence: str | None
+    sequence_from: str | None = None
+    """A dotted path in the envelope, such as source.lsn."""
+    time_unit: str | None = None
+    """Of times that are numbers, where the event has no schema to say it."""
+
+    def events_in(self, item: Mapping[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
+        """Return operations with their rows. An update of the key also deletes the old one."""
+        if (payload := item.get("payload", item)) is None:
+            return []
+        if not isinstance(payload, Mapping):
+            raise InvalidInputError("the payload is no JSON object")
+        op = payload.get("op")
+        if op == "m":  # A message in the database's log, which changes no row.
+            return []
+        if op == "t":
+            raise InvalidInputError("the source was truncated; delete all rows, and go on after it")
+        side = "before" if op in ("d", "delete") else "after"
+        if not isinstance(given := payload.get(side), Mapping):
+            raise InvalidInputError(f"the op is {op!r:.40}, and {side!r} holds no row")
+        types = _fields(_fields(item.get("schema")).get(side))
+        # A delete's other columns hold placeholders, unless the database logs whole old rows.
+        wanted = [*self.key, self.sequence] if side == "before" else given
+        row = {n: self._value(n, given[n], types.get(n, {})) for n in wanted if n in given}
+        if self.sequence and (found := self._sequence(payload, self.sequence)) is not None:
+            row[self.sequence] = found
+        events = [(op, row)]
+        before = payload.get("before")
+        if isinstance(before, Mapping) and all(before.get(name) is not None for name in self.key):
+            old = {name: self._value(name, before[name], types.get(name, {})) for name in self.key}
+            if any(old[name] != row.get(name) for name in self.key):
+                events.insert(0, ("d", {**row, **old}))
+        return events
+
+    def _sequence(self, payload: Mapping[str, Any], name: str) -> Any:
+        """Return the envelope's sequence, or None if it is a column of the source's rows."""
+        rows = [row for side in ("before", "after") if isinstance(row := payload.get(side), dict)]
+        if not self.sequence_from and any(name in row for row in rows):
+            return None
+        for path in [self.sequence_from] if self.sequence_from else [f"source.{name}", name]:
+            found: Any = payload
+            for part in path.split("."):
+                found = found.get(part) if isinstance(found, Mapping) else None
+            if found is not None:
+                unit = path.rpartition("ts_")[2]
+                return self._value(name, found, {}, unit if unit in _NANOSECONDS else None)
+        raise InvalidInputError(
+            f"the event has no value for the sequence column {name!r}; name its place with "
+            "--sequence-from, such as source.lsn"
+        )
+
+    def _value(
+        self, name: str, value: Any, described: Mapping[str, Any], unit: str | None = None
+    ) -> Any:
+        if value in _UNAVAILABLE_FORMS:
+            raise InvalidInputError(
+                f"the database left out the unchanged value of {name!r}; set the source table's "
+                "REPLICA IDENTITY to FULL"
+            )
+        if (column := self.columns.get(name)) is None or value is None:
+            return value
+        try:
+            return self._decoded(value, column, described, unit)
+        except InvalidInputError:
+            raise
+        except (ValueError, TypeError, KeyError, ArithmeticError) as error:
+            raise InvalidInputError(
+                f"{value!r:.80} is no value for {name!r} ({column.type}): {error}"
+            ) from error
+
+    def _decoded(
+        self, value: Any, column: Column, described: Mapping[str, Any], unit: str | None
+    ) -> Any:
+        kind, logical = column.type, str(described.get("name")).rpartition(".")[2]
+        if isinstance(value, dict) and family_of(kind) == "number":
+            return _decimal(value["value"], value["scale"])
+        if isinstance(value, str) and logical == "Decimal":
+            return _decimal(value, described["parameters"]["scale"])
+        if isinstance(value, str) and family_of(kind) == "binary" and kind != pa.uuid():
+            return base64.b64decode(value, validate=True)
+        if isinstance(value, list) and family_of(kind) == "list":
+            items, element = described.get("items") or {}, column.children[0]
+            return [None if v is None else self._decoded(v, element, items, unit) for v in value]
+        if type(value) is int and pa.types.is_date(kind):
+            return dt.date(1970, 1, 1) + dt.timedelta(value)
+        if type(value) is int and pa.types.is_temporal(kind):
+            if not (unit := unit or _UNITS.get(logical) or self.time_unit):
+                raise ValueError("the event has no schema to give its unit; use --time-unit")
+            ticks, rest = divmod(value * _NANOSECONDS[unit], _NANOSECONDS[kind.unit])
+            if rest:
+                raise ValueError("it is more precise than the column")
+            return pa.scalar(ticks, kind)
+        try:
+            return from_json(value, column)
+        except InvalidInputError as error:
+            if pa.types.is_decimal(kind) and not described:
+                hint = "without schemas, have Debezium use decimal.handling.mode=string"
+                raise InvalidInputError(f"{error}; {hint}") from error
+            raise
+
+
+def _fields(described: Any) -> dict[str, Any]:
+    """Return the fields of a struct in Kafka Connect's schema, by name."""
+    fields = described.get("fields") if isinstance(described, Mapping) else None
+    listed = fields if isinstance(fields, list) else ()
+    return {str(field.get("field")): field for field in listed if isinstance(field, Mapping)}
+
+
+def _decimal(unscaled: str, scale: Any) -> Decimal:
+    number = int.from_bytes(base64.b64decode(unscaled, validate=True), "big", signed=True)
+    return Decimal(f"{number}e{-int(scale)}")

@@ -1,0 +1,130 @@
+"""`rows apply` and `rows flush`: the two commands that keep a mirror current."""
+
+import signal
+import time
+from datetime import timedelta
+from typing import Any
+
+import click
+
+from lakehouse_offload.cli.debezium import Envelopes
+from lakehouse_offload.cli.each_table import for_each_table
+from lakehouse_offload.cli.event_files import BadLineError, EventReader
+from lakehouse_offload.cli.options import connection_options, duration
+from lakehouse_offload.cli.output import counted, print_line, print_problem
+from lakehouse_offload.cli.tables import open_table, table_exists
+from lakehouse_offload.errors import InvalidInputError, OffloadError
+from lakehouse_offload.formats.tables import live_operations_of
+from lakehouse_offload.rows.events import ApplyReport, BadEventError
+from lakehouse_offload.rows.lifecycle import open_rows
+from lakehouse_offload.rowstore.flush import FlushReport
+
+
+@click.command()
+@click.argument("table")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option(
+    "--op",
+    metavar="COLUMN",
+    default="op",
+    show_default=True,
+    help="It holds c, r, u or d, or insert, update or delete.",
+)
+@click.option(
+    "--sequence-from",
+    metavar="PATH",
+    help="Where Debezium's envelope has the sequence, such as source.lsn.",
+)
+@click.option(
+    "--time-unit",
+    type=click.Choice(["s", "ms", "us", "ns"], case_sensitive=False),
+    help="Of Debezium's times, if its events have no schema.",
+)
+@connection_options
+def apply(
+    table: str, files: tuple[str, ...], op: str, sequence_from: str | None, time_unit: str | None
+) -> None:
+    """Apply a change feed from Parquet or JSON Lines, plain or in Debezium's envelope.
+
+    The FILE - is the standard input. A bad event stops the command, after all that come before it.
+    """
+    rows, op, report = open_rows(open_table(table)), op.strip(), ApplyReport()
+    if sequence_from and not rows.sequence:
+        raise InvalidInputError(f"{table} has no sequence column; see `rows enable --sequence`")
+    columns = {column.name: column for column in rows.columns}
+    place = sequence_from and sequence_from.strip()
+    reader = EventReader(op, Envelopes(columns, rows.key, rows.sequence, place, time_unit))
+    try:
+        for name in files:
+            for events in reader.read(name):
+                try:
+                    report += rows.apply(events.rows, op)
+                except BadEventError as error:
+                    number = events.numbers[error.position]
+                    report += rows.apply(events.rows[: events.numbers.index(number)], op)
+                    raise BadLineError(events.unit, number, error.cause) from error
+    except BadLineError as error:
+        raise InvalidInputError(f"{name}, {error}; only what comes before was applied") from error
+    finally:
+        print_line(
+            f"{table}: applied {counted(report.events, 'event')}: "
+            f"{counted(report.rows_written, 'row')} written, {report.rows_deleted:,} deleted, "
+            f"{report.events_skipped:,} skipped as repeated or overtaken"
+        )
+
+
+@click.command()
+@click.argument("name", metavar="TABLE|NAMESPACE")
+@click.option(
+    "--older-than",
+    metavar="DURATION",
+    callback=duration,
+    help="Only if a change has been pending for this long, such as 5m.",
+)
+@click.option("--every", metavar="DURATION", callback=duration, help="Repeat until stopped.")
+@connection_options
+@click.pass_context
+def flush(
+    context: click.Context, name: str, older_than: timedelta | None, every: timedelta | None
+) -> None:
+    """Commit the pending rows, so that every engine sees them.
+
+    In a namespace, tables that have no row objects are passed over.
+    """
+    is_table = table_exists(name)
+
+    def flush_one(table: Any) -> None:
+        operations = live_operations_of(table)
+        if is_table or operations.definition():
+            report = open_rows(table).flush(older_than)
+            shown = name if is_table else operations.name
+            if report != FlushReport() or every is None:
+                print_line(f"{shown}: {flush_summary(report, older_than)}")
+
+    if every is None:
+        context.exit(for_each_table(name, flush_one))
+    if not every:
+        raise click.BadParameter("it must be longer than zero", param_hint="--every")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    is_first = True
+    while True:
+        next_round = time.monotonic() + every.total_seconds()
+        try:
+            for_each_table(name, flush_one)
+        except OffloadError as error:  # The catalog may be back for the next round.
+            if is_first:
+                raise
+            print_problem("Error", str(error))
+        is_first = False
+        time.sleep(max(0, next_round - time.monotonic()))
+
+
+def flush_summary(report: FlushReport, older_than: timedelta | None = None) -> str:
+    if report == FlushReport():
+        return f"nothing was pending{f' for as long as {older_than}' if older_than else ''}"
+    lost = f"; {report.rows_overruled:,} lost to other engines' later writes"
+    return (
+        f"flushed {counted(report.rows_written, 'row')} and "
+        f"{counted(report.rows_deleted, 'delete')}, rewriting "
+        f"{counted(report.files_rewritten, 'file')}{lost if report.rows_overruled else ''}"
+    )
