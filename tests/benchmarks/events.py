@@ -12,13 +12,15 @@ from tests.engines.sql.answers import OFFLINE, assert_same_answer
 ROWS = 1_000_000
 LINK = "1 Gbit/s"
 SESSION = "set TimeZone = 'America/New_York'"
-# 30 days, in one of which the clocks change.
-_EVENTS = """
+_MACROS = """
 create macro pick(n, salt, choices) as choices[1 + (hash(n, salt) % len(choices))::int];
 create macro under(n, salt, size) as (hash(n, salt) % size)::int;
+"""
+# 30 days, in one of which the clocks change.
+_EVENTS = """
 select
     n as id,
-    timestamptz '2026-03-01Z' + to_microseconds(n * (2592 * 10**9 // $rows)::bigint) as ts,
+    timestamptz '2026-03-01 00:00:00Z' + to_microseconds(n * (2592 * 10**9 // $rows)::bigint) as ts,
     if(under(n, 1, 200) = 0, 'ERROR', pick(n, 2, ['INFO', 'info', 'DEBUG'])) as level,
     'service-' || under(n, 3, 12) as service,
     under(n, 4, 2000)::bigint as user_id,
@@ -77,7 +79,8 @@ QUERIES = {
 
 
 def generated(rows):
-    return duckdb.connect(config=OFFLINE).execute(_EVENTS, {"rows": rows}).to_arrow_table()
+    connection = duckdb.connect(config=OFFLINE).execute(_MACROS)
+    return connection.sql(_EVENTS, params={"rows": rows}).to_arrow_table()
 
 
 def run(lab, runs):

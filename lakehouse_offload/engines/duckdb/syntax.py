@@ -11,6 +11,7 @@ from typing import Any
 
 from lakehouse_offload.engines.duckdb.database import Database, UnrecognisedError
 from lakehouse_offload.engines.duckdb.shapes import Node, is_known_syntax, objects_in
+from lakehouse_offload.engines.duckdb.subqueries import layered_blocks
 from lakehouse_offload.engines.duckdb.tables import Table
 
 FIRST_MARK = 4 * 10**15
@@ -27,6 +28,7 @@ VOLATILE = frozenset(
     | {"currval", "nextval", "setval", "error", "sleep_ms", "stats", "vector_type", "write_log"}
 )
 _CATALOG = re.compile(r"(^|\.)(information_schema\.|pg_|sqlite_|duckdb_|pragma_)", re.IGNORECASE)
+_PARTIAL = re.compile(rf"{PRIVATE_PREFIX}\d+")
 _CLAUSES = ("select_list", "having", "qualify", "modifiers", "group_expressions")
 # The classes of expression, and the other nodes, that reach a column only by spelling its name.
 _BY_NAME = frozenset(
@@ -55,6 +57,8 @@ class Reference:
     """The SELECT that groups this table alone, if it could do so over partial aggregates."""
     calls: dict[int, Node] = field(default_factory=dict)
     """That block's aggregates, by their marks."""
+    layers: list[Node] = field(default_factory=list)
+    """The SELECTs between that block and the table, which only filter and compute."""
 
     @property
     def alias(self) -> str:
@@ -147,6 +151,10 @@ class Syntax:
         for reference, expressions in merges.items():
             assert reference.block is not None
             changes[id(reference.block)] = {**reference.block, "where_clause": None}
+            names = sorted(set(_PARTIAL.findall(" ".join(expressions.values()))))
+            for layer in reference.layers:
+                items = [*layer["select_list"], *map(self._expression, names)]
+                changes[id(layer)] = {**layer, "where_clause": None, "select_list": items}
             for mark, text in expressions.items():
                 call = reference.calls[mark]
                 changes[id(call)] = {**self._expression(text), "alias": call["alias"]}
@@ -191,13 +199,15 @@ class Syntax:
     def _find_groupings(self, blocks: list[Node]) -> None:
         by_node = {id(reference.node): reference for reference in self.references}
         next_mark = FIRST_MARK
-        for block in blocks:
-            if reference := by_node.get(id(block["from_table"])):
+        layered = layered_blocks(self._tree["node"], AGGREGATES | OF_SETS)
+        for block, layers in [*((block, []) for block in blocks), *layered]:
+            if reference := by_node.get(id([block, *layers][-1]["from_table"])):
                 names = {name.lower() for name in self.tables[reference.table].schema.names}
                 calls = _mergeable_calls(block, reference, names)
-                is_outermost = block is self._tree["node"]
+                is_outermost = block is self._tree["node"] or layers
                 if calls is not None and (is_outermost or _is_closed(block, reference, names)):
                     reference.block, reference.calls = block, dict(enumerate(calls, next_mark))
+                    reference.layers = layers
                     next_mark += len(calls)
 
     def _keep_names(self, blocks: list[Node], parameters: list[Node]) -> None:

@@ -91,6 +91,9 @@ QUERIES = _listed("""
     select id, p.x from t where upper(s) < 'B' and p."in".s > 'a'
     select id from t where upper(s) > 'Z' order by id desc limit 5
     select count(*) from (from t where upper(s) = 'ŉ' or i = 3 limit 4)
+    with a as (select tz::date e, i from t where ok) select e, sum(i) from a where i > 3 group by e
+    select h, count(*), max(u) from (select *, hour(tz) h from (from t where i > 9)) group by h
+    with a as (select lower(u) w, f from t), b as (select w, max(f) from a group by w) from b
     select (j ->> 'n')::int // 100, count(*) from t group by 1
 """)
 
@@ -213,6 +216,29 @@ def test_queries_give_duckdbs_answer_or_error(query, tables, oracle, side):
         refusal = pytest.raises(lo.OffloadError, match=str(error).partition(":")[0])
     with refusal:
         assert_same_answer(_run(query, tables, ZONES[1]).rows, expected)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "with a as (from t where id > 9) select count(*), (select max(shop) from a) from a",
+        "select count(*), sum(n) from (select shop, min(id) n from t group by shop) where n > 2",
+        "select count(*) from (select min(id) n from t) where n > 2",
+        "select count(*), max(#12) from (select *, id + 1 from t)",
+        "select s, count(*) from (select shop from t) s group by s",
+        "select count(*), max(id) from (select columns('id|offload') + 1 from t)",
+        "select count(*), sum(b) from (select *, 1 from t) s(a, b)",
+        "select count(*) from (select distinct shop from t) where shop > 2",
+        "select count(*) from (select unnest([id, shop]) n from t) where n > 2",
+        "select sum(n) from (select id n from t where id < 9 limit 99) where n > 2",
+        "with a as materialized (select shop from t where id > 9) select count(*) from a",
+        "select distinct * from (select shop, id % 2 from t where id > 9) where shop > 1",
+        "select distinct 1 from (select * exclude (id) from t) where shop > 99",
+        "select count(*) from (from t where id > 9) where shop in (select shop from shops limit 9)",
+    ],
+)
+def test_groupings_over_other_subqueries(query, shop, shop_oracle):
+    assert_same_answer(lo.sql(query, **shop), shop_oracle.answer(query))
 
 
 @pytest.mark.parametrize(
