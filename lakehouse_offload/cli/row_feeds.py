@@ -1,8 +1,7 @@
 """`rows apply` and `rows flush`: the two commands that keep a mirror current."""
 
-import signal
-import time
 from datetime import timedelta
+from time import monotonic, sleep
 from typing import Any
 
 import click
@@ -105,10 +104,9 @@ def flush(
         context.exit(for_each_table(name, flush_one))
     if not every:
         raise click.BadParameter("it must be longer than zero", param_hint="--every")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     is_first = True
     while True:
-        next_round = time.monotonic() + every.total_seconds()
+        next_round = monotonic() + every.total_seconds()
         try:
             for_each_table(name, flush_one)
         except OffloadError as error:  # The catalog may be back for the next round.
@@ -116,7 +114,7 @@ def flush(
                 raise
             print_problem("Error", str(error))
         is_first = False
-        time.sleep(max(0, next_round - time.monotonic()))
+        sleep(max(0, next_round - monotonic()))
 
 
 def flush_summary(report: FlushReport, older_than: timedelta | None = None) -> str:

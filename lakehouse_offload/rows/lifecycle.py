@@ -169,7 +169,7 @@ def resolve_rows(table: Any, *, keep: bool) -> None:
         )
     if keep:
         accept(committed, read_lineage(objects_of(committed)))
-        mark_compared(committed, is_flushed=False)
+        mark_compared(committed)
     if committed.inherited and keep:
         operations.record(here := replace(committed.inherited, places=operations.places()))
         _note_whereabouts(operations, here)

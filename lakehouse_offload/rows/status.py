@@ -1,4 +1,4 @@
-"""What `status` says of a table's row objects."""
+"""What `status` and the other maintenance commands ask of a table's row objects."""
 
 import time
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ from lakehouse_offload import _native
 from lakehouse_offload.errors import OffloadError
 from lakehouse_offload.formats.operations import LiveTableOperations
 from lakehouse_offload.rowstore.definition import Break
+from lakehouse_offload.rowstore.lineage import undo, verified
+from lakehouse_offload.rowstore.overruling import mark_compared, overruled
 from lakehouse_offload.rowstore.source import select_current
 
 
@@ -51,6 +53,19 @@ def rows_status(operations: LiveTableOperations) -> RowsStatus | None:
         if selection.key_count:
             found.oldest_pending_seconds = pending_seconds(selection.headers)
     return found
+
+
+def release_history(operations: LiveTableOperations) -> int | None:
+    """Take from the table's history all that its pending rows need, so that it may be expired.
+
+    Return the snapshot id or the version that must stay, with all later ones. None without rows.
+    """
+    latest = verified(operations.latest(), operations.latest)
+    if not (latest.definition and latest.history):
+        return None
+    undo(latest)
+    mark_compared(latest, overruled(latest))
+    return latest.history.commit_id
 
 
 def pending_seconds(headers: Iterable[_native.RowHeader]) -> float | None:

@@ -87,7 +87,7 @@ def flush(
         objects.write_all(RowWrite.trim(epoch))
         if report.rows_overruled:
             with suppress(OffloadError):
-                mark_compared(latest, is_flushed=True)
+                mark_compared(latest, {})  # The keys of erased rows must not stay behind.
         return report
     raise AssertionError("commit_attempts ends by raising")
 

@@ -83,11 +83,10 @@ def overruled(committed: Committed, headers: Sequence[_native.RowHeader] = ()) -
     return verdicts
 
 
-def mark_compared(committed: Committed, *, is_flushed: bool) -> None:
-    """Record that no commit up to this one overrules more than is known. After a flush, also
-    forget the keys and rows of the records that it dropped."""
+def mark_compared(committed: Committed, verdicts: Verdicts | None = None) -> None:
+    """Record that the commits up to this one come to these verdicts, or to those last stored."""
     objects = objects_of(committed)
-    _store(committed, objects, {} if is_flushed else _stored(objects)[2])
+    _store(committed, objects, _stored(objects)[2] if verdicts is None else verdicts)
 
 
 def _cached(committed: Committed) -> Verdicts | None:

@@ -16,7 +16,7 @@ import pyiceberg.catalog
 import lakehouse_offload as lo
 from lakehouse_offload.ceph.connection import connect
 from lakehouse_offload.settings import Settings
-from tests.benchmarks import report
+from tests.benchmarks import feeds, report
 from tests.benchmarks.lab import parts_of
 from tests.benchmarks.postgres import postgres_with
 
@@ -24,6 +24,7 @@ KEY, CHANGED = "o_orderkey", "o_shippriority"
 FILTER = "o_custkey <= 1500"
 """Keeps 1% of the rows, in every row group."""
 BATCH_ROWS = 5000
+MANY_KEYS = 1000
 ROW_BYTES = 300
 """About what one of these rows takes in its slot."""
 
@@ -50,7 +51,7 @@ def run(lab, runs):
     line("`update` of a pending row", time_of("update"), peer="update")
     line("... faster than the library", ratio("library", "update"), "at least 200")
     line(f"A bare RADOS write of {ROW_BYTES} bytes", time_of("bare"))
-    line("... `update` against it", ratio("update", "bare"), "at most 2")
+    line("... `update` against it", ratio("update", "bare"), "at most 1.3")
     line("First `update` of a row", time_of("first update"))
     line("... faster than the library", ratio("library", "first update"), "at least 20")
     line(
@@ -64,7 +65,13 @@ def run(lab, runs):
     line("... against none pending", ratio("pending scan", "empty scan"), "at most 1.3")
     line("... against no row objects", ratio("pending scan", "plain scan"))
     line("`flush` of that 1%", time_of("flush"))
-    return report.table(["", "Iceberg", "Delta", "PostgreSQL", "Target"], lines)
+    for call in ("get", "update"):
+        line(f"`{call}` of {MANY_KEYS:,} pending rows in one call", time_of(f"{call} many"))
+        line(
+            "... faster than a call for each", ratio(f"{call} each", f"{call} many"), "at least 30"
+        )
+    single = report.table(["", "Iceberg", "Delta", "PostgreSQL", "Target"], lines)
+    return f"{single}\n{feeds.run(lab.cluster, lab.scratch, runs)}"
 
 
 class Iceberg:
@@ -141,6 +148,18 @@ def _measured(side, orders, runs):
         )
         for name in names:
             pool.remove_object(name)
+
+    many, change = [{KEY: key} for key in pending[KEY].to_pylist()[:MANY_KEYS]], {CHANGED: 2}
+    calls = {
+        "get many": lambda _: rows.get(many),
+        "update many": lambda _: rows.update(many, change),
+    }
+    times |= _in_turns(range(7), **calls)
+    calls = {
+        "get each": lambda _: [rows.get(key) for key in many],
+        "update each": lambda _: [rows.update(key, change) for key in many],
+    }
+    times |= _in_turns([None], **calls)
 
     others = some(100).filter(~pc.field(KEY).isin(pending[KEY]))[KEY].to_pylist()
     keys = [{KEY: key} for key in others]

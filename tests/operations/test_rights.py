@@ -14,6 +14,7 @@ from lakehouse_offload.rowstore.objects import NAMESPACE as ROWS
 from lakehouse_offload.settings import Settings
 from tests.lakes import IcebergLake, numbered
 from tests.operating import CopiedTable, run_shell, shell_block
+from tests.rows.helpers import forget, restore, version_of
 
 MANUAL = Path(__file__).parents[2] / "docs" / "deployment.md"
 POOLS = {"DATA": "cephfs.data", "POOL": "offload"}
@@ -84,6 +85,24 @@ def test_rows(lake, user):
     writer.flush()
     assert lake.rows("id < 3").sort_by("id")["text"].to_pylist() == ["row 000", "new"]
     lo.disable_rows(lake.offloaded(**user("maintainer")))
+
+
+def test_rows_after_a_rollback_need_no_maintainer(lake, user):
+    lo.enable_rows(lake.offloaded(**user("maintainer")), ["id"], objects=2)
+    reader, writer = (lo.open_rows(lake.offloaded(**user(role))) for role in ("reader", "writer"))
+    target = version_of(lake)
+    writer.delete({"id": 1})
+    writer.flush()
+    writer.delete({"id": 2})
+    restore(lake, target)
+    assert offloaded_ids(lake, user("reader")) == [0, 1, 2]
+    assert reader.get({"id": 2})["id"] == 2
+    lo.open_rows(lake.offloaded(**user("writer"))).delete({"id": 0})
+    forget()
+    assert offloaded_ids(lake, user("reader")) == [1, 2]
+    writer.flush()
+    assert lake.ids()[:2] == [1, 2]
+    assert lo.export_rows(lake.offloaded(**user("reader")))["id"].to_pylist() == [2]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import lakehouse_offload as lo
 from lakehouse_offload.ceph.connection import connect
 from lakehouse_offload.formats.tables import live_operations_of
 from lakehouse_offload.rowstore import lineage, overruling
+from lakehouse_offload.rowstore.definition import PROPERTY
 from lakehouse_offload.rowstore.objects import NAMESPACE, RowObjects
 from tests.lakes import IcebergLake
 
@@ -62,6 +63,13 @@ def expire(lake, lose_history=False):
     table.maintenance.expire_snapshots().by_ids(old).commit()
     for entry in lake.open().metadata.metadata_log if lose_history else ():
         table.io.delete(entry.metadata_file)
+
+
+def set_definition(lake, text):
+    if isinstance(lake, IcebergLake):
+        lake.open().transaction().set_properties({PROPERTY: text}).commit_transaction()
+    else:
+        lake.open().alter.set_table_properties({PROPERTY: text}, raise_if_not_exists=False)
 
 
 def objects_of(table):

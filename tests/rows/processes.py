@@ -7,7 +7,7 @@ from functools import reduce
 
 import lakehouse_offload as lo
 from lakehouse_offload.devcluster.cluster import Cluster
-from lakehouse_offload.rowstore import flush
+from lakehouse_offload.rowstore import flush, overruling
 from tests.lakes import LAKES
 
 # Forked from a server that has imported the package, and has started no library's threads.
@@ -29,15 +29,15 @@ KILLED_AFTER = [
 
 def start(work, lake, cluster, folder, *arguments):
     kind = next(name for name, kind in LAKES.items() if isinstance(lake, kind))
-    where = (kind, folder, cluster.conf.parent)
+    where = (kind, folder, lake.location, cluster.conf.parent)
     process = context.Process(target=_with_rows, args=(work, where, arguments), daemon=True)
     process.start()
     return process
 
 
 def _with_rows(work, where, arguments):
-    kind, folder, cluster = where
-    work(lo.open_rows(LAKES[kind](folder, cluster=Cluster(cluster)).offloaded()), *arguments)
+    kind, folder, location, cluster = where
+    work(lo.open_rows(LAKES[kind](folder, location, Cluster(cluster)).offloaded()), *arguments)
 
 
 def count_up(rows, column, ids, rounds):
@@ -56,8 +56,9 @@ def keep_flushing(rows, stop):
             continue
 
 
-def flush_until_killed(rows, target, calls):
+def flush_until_killed(rows, target, calls, concurrent_ms=overruling.CONCURRENT_MS):
     """Die when `target`, a dotted path from the flush module, has returned so often."""
+    overruling.CONCURRENT_MS = concurrent_ms
     *path, name = target.split(".")
     owner = reduce(getattr, path, flush)
     original, left = getattr(owner, name), iter(range(calls - 1, -1, -1))

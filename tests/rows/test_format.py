@@ -1,6 +1,7 @@
 """The bytes of row objects. The samples were stored by format version 1, and must never change."""
 
 import dataclasses
+import json
 import struct
 from pathlib import Path
 
@@ -8,12 +9,28 @@ import pyarrow as pa
 import pytest
 
 import lakehouse_offload as lo
+from lakehouse_offload import _native
+from lakehouse_offload.ceph.connection import CephError, connect
 from lakehouse_offload.rowstore.definition import Definition, KeyPart
-from tests.lakes import LAKES, in_order, numbered, of_every_type
-from tests.rows.helpers import current, objects_of, overwrite_object, raw_objects
+from lakehouse_offload.rowstore.objects import NAMESPACE
+from tests.lakes import LAKES, IcebergLake, in_order, numbered, of_every_type
+from tests.rows.helpers import (
+    current,
+    forget,
+    objects_of,
+    overwrite_object,
+    raw_objects,
+    set_definition,
+)
 
 SAMPLES = Path(__file__).with_name("samples")
 HEADER_BYTES, INDEX_ENTRIES = 128, 256
+REQUESTS_OF_VERSION_1 = {
+    "write_rows": "04000000ecffffff000000000000004014000000010002000c0013001000040012000c00f6ffffff"
+    "0c00000000000600080004000100000004000000f0ffffff1c00000014000000010000000c000d00040000000c00"
+    "080000000000080000000100000000000000",
+    "find_row": "04000000f4ffffff100000000100000008000a000800040000000000",
+}
 
 
 def slots(content):
@@ -57,6 +74,43 @@ def test_stored_samples_are_still_read_and_written(kind, tmp_path, cluster):
     assert [rows.get({"id": number}) is None for number in range(4)] == [False] * 3 + [True]
     rows.update({"id": 1}, {"flag": True})
     assert in_order(lo.to_dataset(rows.table).to_table()) == in_order(of_every_type())
+
+
+def of_version_1(lake):
+    """Return the objects of a table that is just as version 1 left it, with the samples pending."""
+    table = sample_table(lake).table
+    objects = objects_of(table)
+    fields = json.loads(objects.definition.to_text()) | {"format_version": 1}
+    del fields["sequence"], fields["enabled_at"]
+    set_definition(lake, json.dumps(fields))
+    kind = "iceberg" if isinstance(lake, IcebergLake) else "delta"
+    for number in range(2):
+        overwrite_object(table, number, (SAMPLES / f"{kind}-v1.{number}").read_bytes())
+    with connect(objects.settings).ioctx(objects.definition.pool, NAMESPACE) as pool:
+        pool.remove_object(objects.history_name.name)
+    forget()
+    return objects
+
+
+def test_rows_of_version_1_count_as_written_when_they_are_migrated(lake):
+    objects = of_version_1(lake)
+    lake.delete("id = 0")
+    assert objects.header(0).version == 1
+    assert in_order(lo.to_dataset(lake.offloaded()).to_table()) == in_order(of_every_type())
+    assert [header.version for header in objects.each(objects.header)] == [2, 2]
+    assert lo.open_rows(lake.offloaded()).flush().rows_written == 3
+    assert lake.ids() == [0, 1, 2]
+    assert in_order(lo.to_dataset(lake.offloaded()).to_table()) == in_order(of_every_type())
+
+
+def test_a_client_of_version_1_is_refused(lake):
+    objects = of_version_1(lake)
+    before = raw_objects(lake.offloaded())
+    for method, request in REQUESTS_OF_VERSION_1.items():
+        with pytest.raises(CephError) as raised:
+            connect(objects.settings).execute(objects.name_of(0), method, bytes.fromhex(request), 1)
+        assert _native.row_refusal(raised.value.errno) == "WrongVersion"
+    assert raw_objects(lake.offloaded()) == before
 
 
 def test_a_stored_definition_is_still_read():

@@ -5,6 +5,8 @@ import time
 import pytest
 
 import lakehouse_offload as lo
+from lakehouse_offload.formats.tables import live_operations_of
+from lakehouse_offload.rows.status import release_history
 from lakehouse_offload.rowstore import overruling
 from lakehouse_offload.rowstore.objects import RowObjects
 from tests.lakes import DeltaLake, numbered
@@ -104,6 +106,17 @@ def test_a_commit_is_compared_once_and_may_then_expire(lake, rows, concurrent_fo
     forget()
     monkeypatch.delattr(overruling, "rows_by_key")
     assert current(lake) == wanted
+
+
+def test_history_that_was_released_may_expire(lake, rows, concurrent_for):
+    concurrent_for(0)
+    rows.update([{"id": 1}, {"id": 2}], {"text": "ours"})
+    lake.delete("id = 1")
+    lo.restripe(lake.offloaded())
+    assert release_history(live_operations_of(rows.table)) == version_of(lake)
+    expire(lake, lose_history=True)
+    forget()
+    assert [found and found["text"] for found in rows.get([{"id": 1}, {"id": 2}])] == [None, "ours"]
 
 
 @pytest.mark.parametrize("keep", [True, False])

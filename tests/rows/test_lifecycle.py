@@ -10,10 +10,9 @@ import pytest
 import lakehouse_offload as lo
 from lakehouse_offload._native import RowWrite
 from lakehouse_offload.rows import keys
-from lakehouse_offload.rowstore.definition import PROPERTY
 from tests.delta.builder import TableBuilder
 from tests.lakes import LAKES, DeltaLake, IcebergLake, numbered
-from tests.rows.helpers import by_id, current, objects_of
+from tests.rows.helpers import by_id, current, objects_of, set_definition
 
 NOW = timedelta()
 
@@ -112,13 +111,6 @@ def test_disabling_and_enabling_again(lake, rows):
     assert current(lake)[1]["text"] == "discarded"
     lo.disable_rows(rows.table, discard=True)
     assert current(lake)[1]["text"] == by_id(lake.rows())[1]["text"] == "kept"
-
-
-def set_definition(lake, text):
-    if isinstance(lake, IcebergLake):
-        lake.open().transaction().set_properties({PROPERTY: text}).commit_transaction()
-    else:
-        lake.open().alter.set_table_properties({PROPERTY: text}, raise_if_not_exists=False)
 
 
 def test_unreachable_objects_are_an_error_in_every_mode(lake, rows):
