@@ -13,6 +13,7 @@ from lakehouse_offload.model.predicate import FALSE, Predicate
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.writing.files import WrittenFile
 from lakehouse_offload.writing.partitions import Partition
+from lakehouse_offload.writing.rereading import Residual
 
 
 class Operation(Enum):
@@ -61,6 +62,8 @@ class Change:
     read: Predicate = FALSE
     """The rows that the write looked for, in the columns of the writer's `source`: a delete's
     filter, or an upsert's keys. Rows that others add meanwhile conflict only if they match."""
+    residual: Residual | None = None
+    """Narrows `read`. Only Iceberg's committer takes that into account."""
     marker: tuple[str, int] | None = None
     """A counter that the same commit sets: an Iceberg table property, or a Delta `txn`.
     The commit conflicts with any other that has moved it."""

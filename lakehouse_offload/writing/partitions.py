@@ -34,7 +34,7 @@ def by_partition(
 
     def numbered(batch: pa.RecordBatch) -> pa.RecordBatch:
         keys = keys_of(batch)
-        groups, first_rows = _groups(keys)
+        groups, first_rows = distinct_rows(keys)
         found = partitions_of([key.take(first_rows) for key in keys])
         known = pa.array([numbers.setdefault(partition, len(numbers)) for partition in found])
         return pa.record_batch({"partition": known.take(groups), "row": batch.to_struct_array()})
@@ -53,7 +53,7 @@ def by_partition(
         yield partition, (rows for _, rows in parts)
 
 
-def _groups(keys: Sequence[pa.Array]) -> tuple[pa.Array, pa.Array]:
+def distinct_rows(keys: Sequence[pa.Array]) -> tuple[pa.Array, pa.Array]:
     """Number the distinct rows of `keys`; return each row's number and each number's first row."""
     groups = pa.repeat(pa.scalar(0, pa.int64()), len(keys[0]))
     for key in keys:

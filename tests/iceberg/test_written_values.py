@@ -19,6 +19,7 @@ import lakehouse_offload as lo
 from lakehouse_offload.formats.iceberg.read.manifests import live_entries, manifests_of
 from lakehouse_offload.formats.iceberg.write.transforms import transformed
 from lakehouse_offload.model.values import to_values
+from lakehouse_offload.writing.sort import values_at
 
 NAN, INF = float("nan"), float("inf")
 MERGING = {"commit.manifest-merge.enabled": "true", "commit.manifest.min-count-to-merge": "2"}
@@ -34,6 +35,13 @@ AWKWARD = {
     "time": pa.array([86_399_999_999, 0, None], pa.time64("us")),
     "timestamp": pa.array([-(2**63), 2**63 - 1, -1, None], pa.timestamp("us", "UTC")),
 }
+DATES = pa.array(
+    [-(2**31), -366, -365, -32, -31, -1, 0, 30, 31, 364, 365, 2**31 - 1, None], pa.date32()
+)
+HOURS = [-8761, -8760, -745, -744, -25, -24, -1, 0, 1, 24, 744, 8760]
+MOMENTS = pa.array(
+    [*(h * 3600 * 10**6 - d for h in HOURS for d in (0, 1)), None], pa.timestamp("us")
+)
 
 
 def partitioned(catalog, rows, *fields, properties=None):
@@ -85,6 +93,41 @@ def test_a_dynamic_overwrite_takes_just_its_partitions_from_older_specs(catalog)
     table.update_spec().remove_field("id").add_identity("x").add_identity("y").commit()
     table.dynamic_partition_overwrite(rows.take([0, 2, 3]).set_column(0, "id", [[10, 12, 13]]))
     assert sorted(table.scan().to_arrow()["id"].to_pylist()) == [1, 4, 5, 10, 12, 13]
+
+
+@pytest.mark.parametrize(
+    ("transform", "values"),
+    [
+        *((unit, MOMENTS) for unit in ("hour", "day", "month", "year", "bucket[3]")),
+        *((unit, DATES) for unit in ("day", "month", "year")),
+        ("truncate[10]", pa.array([-11, -10, -1, -9, 0, 9, 10, None, None])),
+        ("truncate[1]", pa.array(["a", "ab", "", "", "é", "éa", None, "b"])),
+        ("truncate[50]", pa.array(map(Decimal, ["-0.01", "-0.50", "0.00", "0.49", "1.00"]))),
+        ("bucket[2]", AWKWARD["uuid"]),
+    ],
+)
+def test_a_dynamic_overwrite_replaces_just_the_partitions_of_a_transform(
+    catalog, transform, values
+):
+    ids = range(2 * len(values))
+    zeros = [0.0] * len(values) + [-0.0] * len(values)
+    rows = pa.table({"id": ids, "x": pa.concat_arrays([values, values]), "y": zeros})
+    table = catalog.create_table("db.t", rows.schema)
+    table.append(rows)
+    table.update_spec().add_field("x", transform, "p").add_identity("y").commit()
+    table.append(rows)
+    field = table.spec().fields[0]
+    keys = transformed(
+        field.transform, table.schema().find_type("x"), values_at(rows.to_batches()[0], ("x",))
+    )
+    places = list(zip(to_values(keys), map(repr, zeros), strict=True))
+    chosen = [*ids[::3], ids[-1]]
+    table.dynamic_partition_overwrite(rows.take(chosen).set_column(0, "id", [[-1] * len(chosen)]))
+    kept = [n for n in ids if places[n] not in {places[at] for at in chosen}]
+    assert kept
+    assert sorted(table.scan().to_arrow()["id"].to_pylist()) == [-1] * len(chosen) + sorted(
+        2 * kept
+    )
 
 
 def test_summaries_enclose_both_zeros_and_leave_out_nan(catalog):
@@ -208,3 +251,13 @@ def test_any_file_io_takes_aligned_files(catalog_properties, monkeypatch, tmp_pa
     (task,) = table.scan().plan_files()
     with table.io.new_input(task.file.file_path).open() as stream:
         assert "parquet-cpp" not in pq.read_metadata(stream).created_by
+
+
+def test_dynamic_overwrites_conflict_only_over_the_same_partition(catalog):
+    partitioned(catalog, pa.table({"x": [0]}), ("x", "truncate[10]"))
+    first, second, third = (catalog.load_table("db.t") for _ in range(3))
+    first.dynamic_partition_overwrite(pa.table({"x": [1]}))
+    second.dynamic_partition_overwrite(pa.table({"x": [11]}))
+    with pytest.raises(lo.OffloadError, match="added rows"):
+        third.dynamic_partition_overwrite(pa.table({"x": [2]}))
+    assert sorted(third.refresh().scan().to_arrow()["x"].to_pylist()) == [1, 11]

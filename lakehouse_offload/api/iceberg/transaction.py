@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any, TypeAlias
 
@@ -31,6 +32,7 @@ from pyiceberg.utils.concurrent import ExecutorFactory
 
 from lakehouse_offload.api.iceberg.upsert import new_stem, upsert_changes
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError, error_like
+from lakehouse_offload.filters.split import RowFilter
 from lakehouse_offload.formats.iceberg.filters import parse_filter
 from lakehouse_offload.formats.iceberg.operations import IcebergOperations
 from lakehouse_offload.formats.iceberg.read.manifests import manifests_of
@@ -46,9 +48,9 @@ from lakehouse_offload.formats.iceberg.write.commit import (
 )
 from lakehouse_offload.formats.iceberg.write.conflicts import only_compacted
 from lakehouse_offload.formats.iceberg.write.inputs import checked_rows, imported_file
+from lakehouse_offload.formats.iceberg.write.overwritten import Overwritten
 from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot, entries_of
 from lakehouse_offload.formats.iceberg.write.writer import BranchWriter
-from lakehouse_offload.model.predicate import Predicate
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.change import Change, NewFile, Operation
 from lakehouse_offload.writing.edits import edit_rows
@@ -118,7 +120,7 @@ class AlignedTransaction(Transaction):
     ) -> None:
         writer = self._editor(branch, snapshot_properties)
         rows = checked_rows(df, writer.source)
-        replaced = parse_filter(writer.source, overwrite_filter, case_sensitive)
+        replaced = RowFilter(parse_filter(writer.source, overwrite_filter, case_sensitive))
         added = writer.write(rows, new_stem())
         self._replace(writer, replaced, added, branch, snapshot_properties)
 
@@ -129,9 +131,9 @@ class AlignedTransaction(Transaction):
         branch: str | None = MAIN_BRANCH,
     ) -> None:
         writer = self._editor(branch, snapshot_properties)
-        writer.identity_paths()  # Refuses other partitionings before anything is written.
+        overwritten = Overwritten(writer.source)
         if added := writer.write(checked_rows(df, writer.source), new_stem()):
-            self._replace(writer, writer.rows_beside(added), added, branch, snapshot_properties)
+            self._replace(writer, overwritten.by(added), added, branch, snapshot_properties)
 
     def delete(
         self,
@@ -144,7 +146,7 @@ class AlignedTransaction(Transaction):
         """Remove just the rows that a scan with this filter returns."""
         writer = self._editor(branch, snapshot_properties)
         predicate = parse_filter(writer.source, delete_filter, case_sensitive)
-        change = self._deletion(writer, predicate, Operation.DELETE)
+        change = self._deletion(writer, RowFilter(predicate), Operation.DELETE)
         self._stage_changes(writer, [change], branch, snapshot_properties)
         if not change.removed and not change.deletes:
             warnings.warn("Delete operation did not match any records", stacklevel=2)
@@ -272,21 +274,23 @@ class AlignedTransaction(Transaction):
         self._table.metadata = latest.metadata
         self._table.metadata_location = latest.metadata_location
 
-    def _deletion(self, writer: BranchWriter, predicate: Predicate, operation: Operation) -> Change:
-        edit = edit_rows(writer, new_stem, predicate, settings=self.offload_settings)
-        return edit.change(new_stem(), operation, predicate)
+    def _deletion(self, writer: BranchWriter, rows: RowFilter, operation: Operation) -> Change:
+        edit = edit_rows(
+            writer, new_stem, rows.predicate, residual=rows.residual, settings=self.offload_settings
+        )
+        return replace(edit.change(new_stem(), operation, rows.predicate), residual=rows.residual)
 
     def _replace(
         self,
         writer: BranchWriter,
-        predicate: Predicate,
+        replaced: RowFilter,
         added: Sequence[NewFile],
         branch: str | None,
         properties: Mapping[str, str],
     ) -> None:
         """As in pyiceberg, new rows get a snapshot of their own, which incremental scans see."""
         try:
-            deletion = self._deletion(writer, predicate, Operation.OVERWRITE)
+            deletion = self._deletion(writer, replaced, Operation.OVERWRITE)
         except BaseException:
             writer.discard(added)
             raise

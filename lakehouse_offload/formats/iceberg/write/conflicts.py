@@ -25,7 +25,8 @@ from lakehouse_offload.formats.iceberg.write.specs import schemas_by_age
 from lakehouse_offload.model.predicate import FALSE, TRUE, Predicate
 from lakehouse_offload.scan.run.executor import Scan
 from lakehouse_offload.settings import Settings
-from lakehouse_offload.writing.change import Operation, StaleFilesError
+from lakehouse_offload.writing.change import Change, Operation, StaleFilesError
+from lakehouse_offload.writing.rereading import candidate_files, count_matches
 
 _OUR_PROPERTIES = "lakehouse-offload."
 _ISOLATION_PROPERTIES = {
@@ -78,9 +79,9 @@ def validate(pending: PendingSnapshot, table: Table) -> None:
     altered = {
         path for path in kept - removed if before.deletes(path).keys() != after.deletes(path).keys()
     }
-    if before.count(gone | altered, change.read) != after.count(altered, change.read):
+    if before.matches(gone | altered, change) != after.matches(altered, change):
         raise _conflict(base, "deleted or changed rows that this write looked for")
-    if _is_serializable(change.operation, now) and after.count(fresh, change.read, limit=1):
+    if _is_serializable(change.operation, now) and after.matches(fresh, change, limit=1):
         raise _conflict(base, "added rows that this write looked for")
 
 
@@ -212,6 +213,14 @@ class _Part(IcebergSource):
     def count(self, paths: Set[str], predicate: Predicate = TRUE, limit: int | None = None) -> int:
         self._counted = paths
         return Scan(self, [], predicate, limit).count() if paths else 0
+
+    def matches(self, paths: Set[str], change: Change, limit: int | None = None) -> int:
+        """Count the rows that a change looked for."""
+        if change.residual is None:
+            return self.count(paths, change.read, limit)
+        self._counted = paths
+        tasks = [file.task for file in candidate_files(self, change.read)]
+        return sum(count_matches(self, tasks, change.read, change.residual).values())
 
     def _is_part(self, entry: ManifestEntry) -> bool:
         return entry.data_file.file_path in self._counted

@@ -1,7 +1,7 @@
 """Where an Iceberg table wants new files, and in what form."""
 
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,14 +9,12 @@ import pyarrow as pa
 from pyiceberg.partitioning import PartitionFieldValue, PartitionKey, PartitionSpec
 from pyiceberg.schema import Schema, make_compatible_name
 from pyiceberg.table import Table, TableProperties
-from pyiceberg.transforms import IdentityTransform, VoidTransform
+from pyiceberg.transforms import VoidTransform
 from pyiceberg.typedef import Record
 from pyroaring import BitMap64
 
-from lakehouse_offload.errors import InvalidInputError, UnsupportedError
+from lakehouse_offload.errors import UnsupportedError
 from lakehouse_offload.formats.iceberg.read.manifests import live_entries, manifests_of
-from lakehouse_offload.formats.iceberg.read.partitions import to_value
-from lakehouse_offload.formats.iceberg.read.schema import read_schema
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource, table_name
 from lakehouse_offload.formats.iceberg.read.tasks import IcebergFileTask
 from lakehouse_offload.formats.iceberg.refusals import refusal, spec_refusal
@@ -30,9 +28,8 @@ from lakehouse_offload.formats.iceberg.write.position_deletes import (
 )
 from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot
 from lakehouse_offload.formats.iceberg.write.specs import spec_to_write, values_of, writable_spec
-from lakehouse_offload.formats.iceberg.write.transforms import in_partitions, transformed
+from lakehouse_offload.formats.iceberg.write.transforms import transformed
 from lakehouse_offload.model.columns import Column, Path
-from lakehouse_offload.model.predicate import Predicate
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.model.values import to_values
 from lakehouse_offload.settings import Settings
@@ -204,25 +201,6 @@ class BranchWriter(IcebergWriter):
             return super().store
         except UnsupportedError:
             return FileIOStore(self._table.io)
-
-    def identity_paths(self) -> dict[int, Path]:
-        """Return the column of each partition field by its position. Void fields have none."""
-        fields = enumerate(self._metadata.spec().fields)
-        used = {at: field for at, field in fields if field.transform != VoidTransform()}
-        if not used or any(field.transform != IdentityTransform() for field in used.values()):
-            raise InvalidInputError(
-                "a dynamic overwrite needs a table that is partitioned by identity transforms "
-                "only; use overwrite() with a filter"
-            )
-        return {at: self._leaf_paths[field.source_id] for at, field in used.items()}
-
-    def rows_beside(self, files: Iterable[NewFile]) -> Predicate:
-        """Return the test for the rows of these files' partitions, under whichever spec."""
-        paths = self.identity_paths()
-        leaves = read_schema(self._metadata, self._schema).leaves
-        records = [partition.value[1] for partition in dict.fromkeys(f.partition for f in files)]
-        values = [[to_value(r[at], leaves[path]) for at, path in paths.items()] for r in records]
-        return in_partitions(list(paths.values()), values)
 
 
 class _KnownPartition(PartitionKey):

@@ -1,0 +1,150 @@
+"""The rows that a dynamic overwrite replaces: those that the current spec would put in one of the
+partitions written, under whichever spec their files are."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from pyiceberg import transforms
+from pyiceberg.partitioning import PartitionField
+
+from lakehouse_offload.errors import InvalidInputError
+from lakehouse_offload.filters.split import Batches, Residual, RowFilter
+from lakehouse_offload.formats.iceberg.read.partitions import to_value
+from lakehouse_offload.formats.iceberg.read.schema import Leaf, read_schema
+from lakehouse_offload.formats.iceberg.read.source import IcebergSource
+from lakehouse_offload.formats.iceberg.write.transforms import (
+    DAYS_PER_400_YEARS,
+    MICROS_PER_HOUR,
+    transformed,
+)
+from lakehouse_offload.model.predicate import (
+    TRUE,
+    Compare,
+    HasSignBit,
+    In,
+    IsNan,
+    IsNull,
+    Predicate,
+    all_of,
+    any_of,
+)
+from lakehouse_offload.model.values import to_values
+from lakehouse_offload.writing.change import NewFile
+from lakehouse_offload.writing.partitions import distinct_rows
+from lakehouse_offload.writing.sort import values_at
+
+_EPOCH = date(1970, 1, 1)
+
+
+@dataclass(frozen=True)
+class _Field:
+    position: int
+    field: PartitionField
+    source: Leaf
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether `test` passes no row of another partition."""
+        kinds = transforms.IdentityTransform | transforms.TimeTransform
+        return isinstance(self.field.transform, kinds)
+
+    def test(self, values: Sequence[Any]) -> Predicate:
+        """Unlike in a filter, null and NaN equal themselves, and the two zeros differ."""
+        path, present = self.source.path, [value for value in values if value is not None]
+        nulls = [IsNull(path)] if len(present) < len(values) else []
+        if isinstance(self.field.transform, transforms.TimeTransform):
+            return any_of([*nulls, *self._spans(sorted(present))])
+        return any_of([*nulls, *map(self._holds, present)]) if self.is_exact else TRUE
+
+    def _holds(self, value: Any) -> Predicate:
+        path = self.source.path
+        if value != value:
+            return IsNan(path)
+        if isinstance(value, float) and value == 0:
+            return all_of([In(path, (0.0,)), HasSignBit(path, negated=math.copysign(1, value) > 0)])
+        return In(path, (value,))
+
+    def _spans(self, units: Sequence[int]) -> Iterator[Predicate]:
+        """Neighbouring units make one range, which is cheaper to prune by."""
+        path, limit = self.source.path, 2 ** (self.source.column.type.bit_width - 1)
+        for _, numbered in itertools.groupby(enumerate(units), lambda pair: pair[1] - pair[0]):
+            run = [unit for _, unit in numbered]
+            first, last = self._start(run[0]), self._start(run[-1] + 1) - 1
+            ends = (
+                Compare(path, ">=", max(first, -limit)),
+                Compare(path, "<=", min(last, limit - 1)),
+            )
+            yield all_of(ends)
+
+    def _start(self, unit: int) -> int:
+        """Return the column's value at which an hour, a day, a month or a year begins."""
+        transform, days = self.field.transform, unit
+        if isinstance(transform, transforms.HourTransform):
+            return unit * MICROS_PER_HOUR
+        if not isinstance(transform, transforms.DayTransform):
+            months = unit * 12 if isinstance(transform, transforms.YearTransform) else unit
+            cycles, months = divmod(months, 400 * 12)
+            first = date(_EPOCH.year + months // 12, months % 12 + 1, 1)
+            days = cycles * DAYS_PER_400_YEARS + (first - _EPOCH).days
+        return days if pa.types.is_date(self.source.column.type) else days * 24 * MICROS_PER_HOUR
+
+
+class Overwritten:
+    """Refuses a table without partitions at once, so that nothing is written for it."""
+
+    def __init__(self, source: IcebergSource) -> None:
+        leaves = read_schema(source.metadata, source.schema).leaves.values()
+        by_id = {leaf.field_id: leaf for leaf in leaves}
+        self._fields = [
+            _Field(position, field, by_id[field.source_id])
+            for position, field in enumerate(source.metadata.spec().fields)
+            if field.transform != transforms.VoidTransform()
+        ]
+        if not self._fields:
+            raise InvalidInputError(
+                "a dynamic overwrite needs a partitioned table; use overwrite()"
+            )
+
+    def by(self, files: Iterable[NewFile]) -> RowFilter:
+        records = [partition.value[1] for partition in dict.fromkeys(f.partition for f in files)]
+        partitions = [[to_value(r[f.position], f.source) for f in self._fields] for r in records]
+        predicate = _in_partitions(self._fields, partitions)
+        if all(field.is_exact for field in self._fields):
+            return RowFilter(predicate)
+        names = tuple(dict.fromkeys(field.source.path[0] for field in self._fields))
+        keep = partial(self._within, {repr(values) for values in partitions})
+        return RowFilter(predicate, Residual("the partitions written", names, keep))
+
+    def _within(self, partitions: set[str], batches: Batches) -> Batches:
+        """The texts of values are equal for NaN, and differ for -0.0 and 0.0."""
+        for batch in filter(len, batches):
+            keys = [
+                transformed(
+                    f.field.transform, f.source.iceberg_type, values_at(batch, f.source.path)
+                )
+                for f in self._fields
+            ]
+            numbers, first_rows = distinct_rows(keys)
+            found = zip(*(to_values(key.take(first_rows)) for key in keys), strict=True)
+            is_written = pa.array([repr(list(values)) in partitions for values in found])
+            yield batch.filter(is_written.take(numbers))
+
+
+def _in_partitions(fields: Sequence[_Field], partitions: Sequence[Sequence[Any]]) -> Predicate:
+    """Partitions that begin alike share their tests, so that thousands stay cheap to prune by."""
+    if not fields:
+        return TRUE
+    by_first: dict[str, list[Sequence[Any]]] = defaultdict(list)
+    for values in partitions:
+        by_first[repr(values[0])].append(values)
+    by_rest: dict[Predicate, list[Any]] = defaultdict(list)
+    for alike in by_first.values():
+        by_rest[_in_partitions(fields[1:], [values[1:] for values in alike])].append(alike[0][0])
+    return any_of(all_of([fields[0].test(firsts), rest]) for rest, firsts in by_rest.items())
