@@ -195,3 +195,20 @@ def test_the_private_names_of_pyiceberg_that_we_use_still_exist(lake):
     used = ["_stage", "_table", "_updates", "_requirements", "_snapshot_producers", "_failed"]
     assert [name for name in used if not hasattr(transaction, name)] == []
     assert callable(table._do_commit)
+
+
+def test_a_handle_from_before_row_objects_were_enabled_flushes_them_too(cluster, tmp_path):
+    properties = {
+        **cluster.properties,
+        "uri": f"sqlite:///{tmp_path}/c.db",
+        "warehouse": f"file://{tmp_path}",
+    }
+    catalog = lo.load_catalog("c", **properties)
+    catalog.create_namespace("db")
+    row = pa.table({"id": [1], "text": ["last"]})
+    early = catalog.create_table("db.t", row.schema)
+    lo.enable_rows(catalog.load_table("db.t"), "id").upsert(
+        pa.table({"id": [1], "text": ["first"]})
+    )
+    assert early.upsert(row, ["id"]).rows_updated == 1
+    assert catalog.load_table("db.t").scan().to_arrow().to_pylist() == row.to_pylist()

@@ -98,7 +98,7 @@ def test_a_dynamic_overwrite_takes_just_its_partitions_from_older_specs(catalog)
 @pytest.mark.parametrize(
     ("transform", "values"),
     [
-        *((unit, MOMENTS) for unit in ("hour", "day", "month", "year", "bucket[3]")),
+        *((unit, MOMENTS) for unit in ("hour", "day", "month", "year", "bucket[30]")),
         *((unit, DATES) for unit in ("day", "month", "year")),
         ("truncate[10]", pa.array([-11, -10, -1, -9, 0, 9, 10, None, None])),
         ("truncate[1]", pa.array(["a", "ab", "", "", "é", "éa", None, "b"])),

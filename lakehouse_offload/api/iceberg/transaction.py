@@ -3,18 +3,15 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import repeat
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 from pyiceberg.exceptions import CommitFailedException
 from pyiceberg.expressions import BooleanExpression
-from pyiceberg.manifest import ManifestContent
 from pyiceberg.table import (
     ALWAYS_TRUE,
     CreateTableTransaction,
     Table,
-    TableProperties,
     Transaction,
     UpsertResult,
 )
@@ -22,34 +19,31 @@ from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.table.refs import MAIN_BRANCH, SnapshotRefType
 from pyiceberg.table.update import (
     AddSnapshotUpdate,
-    SetPropertiesUpdate,
     TableRequirement,
     TableUpdate,
 )
 from pyiceberg.table.update.snapshot import UpdateSnapshot
 from pyiceberg.typedef import EMPTY_DICT
-from pyiceberg.utils.concurrent import ExecutorFactory
 
+from lakehouse_offload.api.iceberg.add_files import import_steps
 from lakehouse_offload.api.iceberg.upsert import new_stem, upsert_changes
 from lakehouse_offload.errors import InvalidInputError, UnsupportedError, error_like
 from lakehouse_offload.filters.split import RowFilter
 from lakehouse_offload.formats.iceberg.filters import parse_filter
-from lakehouse_offload.formats.iceberg.operations import IcebergOperations
-from lakehouse_offload.formats.iceberg.read.manifests import manifests_of
+from lakehouse_offload.formats.iceberg.operations import IcebergOperations, definition_of
 from lakehouse_offload.formats.iceberg.read.source import table_name
 from lakehouse_offload.formats.iceberg.refusals import refusal
 from lakehouse_offload.formats.iceberg.write.commit import (
     Commit,
-    Step,
     Updates,
     reloaded,
     table_at,
     with_retention,
 )
 from lakehouse_offload.formats.iceberg.write.conflicts import only_compacted
-from lakehouse_offload.formats.iceberg.write.inputs import checked_rows, imported_file
+from lakehouse_offload.formats.iceberg.write.inputs import checked_rows
 from lakehouse_offload.formats.iceberg.write.overwritten import Overwritten
-from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot, entries_of
+from lakehouse_offload.formats.iceberg.write.snapshots import PendingSnapshot
 from lakehouse_offload.formats.iceberg.write.writer import BranchWriter
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.change import Change, NewFile, Operation
@@ -182,26 +176,7 @@ class AlignedTransaction(Transaction):
         branch: str | None = MAIN_BRANCH,
     ) -> None:
         source = self._writer(branch, snapshot_properties).source
-        paths = set(file_paths)
-        if len(paths) != len(file_paths):
-            raise InvalidInputError("File paths must be unique")
-        if check_duplicate_files and source.snapshot:
-            manifests = manifests_of(source.io, source.snapshot)
-            entries = entries_of(source.io, manifests, ManifestContent.DATA)
-            if listed := sorted(paths.intersection(e.data_file.file_path for e in entries)):
-                raise InvalidInputError(
-                    "Cannot add files that are already referenced by table, "
-                    f"files: {', '.join(listed)}"
-                )
-        files = ExecutorFactory.get_or_create().map(imported_file, file_paths, repeat(source))
-        pending = PendingSnapshot(source, _append([]), branch, snapshot_properties, list(files))
-        if check_duplicate_files:
-            pending.unique = paths
-        steps: list[Step] = [pending]
-        if source.metadata.name_mapping() is None:
-            mapping = source.schema.name_mapping.model_dump_json()
-            properties = {TableProperties.DEFAULT_NAME_MAPPING: mapping}
-            steps.insert(0, Updates([SetPropertiesUpdate(updates=properties)], []))
+        steps = import_steps(source, file_paths, snapshot_properties, check_duplicate_files, branch)
         self._started().stage(*steps)
 
     def _stage(
@@ -234,9 +209,18 @@ class AlignedTransaction(Transaction):
 
     def _flush_once(self) -> None:
         """Pending rows would hide this transaction's, so they are committed before it reads."""
-        if not self._has_flushed:
-            IcebergOperations(self._table, self.offload_settings).flush_first()
-            self._has_flushed = True
+        if self._has_flushed:
+            return
+        is_live = not (isinstance(self, CreateTableTransaction) or refusal(self._table))
+        # Row objects may have been enabled since the handle was loaded.
+        if (
+            is_live
+            and not definition_of(self._table)
+            and definition_of(latest := reloaded(self._table))
+        ):
+            self._move_handle(latest)
+        IcebergOperations(self._table, self.offload_settings).flush_first()
+        self._has_flushed = True
 
     def _writer(self, branch: str | None, properties: Mapping[str, str]) -> BranchWriter:
         """Return a writer of the table as this transaction has made it so far."""
