@@ -62,8 +62,6 @@ class Change:
     read: Predicate = FALSE
     """The rows that the write looked for, in the columns of the writer's `source`: a delete's
     filter, or an upsert's keys. Rows that others add meanwhile conflict only if they match."""
-    residual: Residual | None = None
-    """Narrows `read`. Only Iceberg's committer takes that into account."""
     marker: tuple[str, int] | None = None
     """A counter that the same commit sets: an Iceberg table property, or a Delta `txn`.
     The commit conflicts with any other that has moved it."""
@@ -71,6 +69,8 @@ class Change:
     """Their targets must stay in the table, and keep their rows that match `read`."""
     feed: Sequence[NewFile] = ()
     """Files of a Delta table's change data feed, which list every row that the commit changes."""
+    residual: Residual | None = None
+    """Narrows `read`. Only Iceberg's committer takes that into account."""
 
     @property
     def files(self) -> list[NewFile]:

@@ -1,6 +1,8 @@
 """The Delta committer: removals, conflicts, races, and the upkeep of the log."""
 
+import errno
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -343,12 +345,20 @@ def test_in_commit_timestamps_only_rise(delta):
     assert (kind, info["inCommitTimestamp"]) == ("commitInfo", 2**42 + 1)
 
 
-def test_a_filesystem_without_links_is_left_to_deltalake(delta):
+def test_a_filesystem_without_links_is_left_to_deltalake(delta, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOTSUP, "no hard links")
+
     delta.create(numbered(0, 1))
+    options = {"MOUNT_ALLOW_UNSAFE_RENAME": "true"}
+    monkeypatch.setattr(os, "link", refuse)
     with pytest.warns(lo.OffloadWarning, match="hard links"):
-        append(delta.location, storage_options={"MOUNT_ALLOW_UNSAFE_RENAME": "true"})
+        append(delta.location, storage_options=options)
     assert delta.ids() == [0, 50]
     assert not any(map(is_aligned, delta.files()))
+    monkeypatch.undo()
+    lo.restripe(lo.DeltaTable(delta.location, storage_options=options))
+    assert all(map(is_aligned, delta.files()))
 
 
 def test_a_delete_that_found_nothing_still_conflicts_with_a_match(delta):

@@ -40,6 +40,9 @@ class TableStore:
     def table_at(self, version: int) -> deltalake.DeltaTable:
         return deltalake.DeltaTable(self._uri, version, self._options)
 
+    def option(self, name: str) -> str:
+        return storage_option(self._options, name)
+
     def locate(self, log_path: str) -> str:
         """Return the location of a path from the log, which is a relative or absolute URI."""
         if log_path.startswith("/") or _ABSOLUTE.match(log_path):
@@ -76,11 +79,9 @@ class TableStore:
 
 def store_refusal(root: str, options: Mapping[str, str]) -> str | None:
     """Say why we cannot commit to this store, if that is so."""
-    # In both cases other writers do not rely on the store to refuse a second file of one name.
+    # Other writers then do not rely on the store to refuse a second file of one name.
     if root.startswith("s3:") and storage_option(options, "aws_s3_locking_provider"):
         return "its commits go through a locking provider"
-    if root.startswith("/") and storage_option(options, "mount_allow_unsafe_rename") == "true":
-        return "MOUNT_ALLOW_UNSAFE_RENAME says that its filesystem has no hard links"
     return None
 
 

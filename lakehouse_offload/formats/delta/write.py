@@ -187,7 +187,9 @@ def _can_commit(writer: DeltaWriter) -> bool:
         _ = writer.store
     except UnsupportedError:
         return False
-    return not writer.refusal()
+    # Our commit needs hard links, and the option is meant for filesystems without them.
+    may_lack_links = writer.source.store.option("mount_allow_unsafe_rename") == "true"
+    return not (writer.refusal() or (may_lack_links and writer.data_folder.startswith("/")))
 
 
 def _takes_rows(writer: DeltaWriter, removes: bool, copies: bool) -> bool:
