@@ -54,6 +54,8 @@ class Grouping:
         self.partials: list[Partial] = []
         self.merges: dict[int, str] = {}
         """The SQL that takes the place of each marked call."""
+        self.select_list = ""
+        """What makes the table's own columns of the result, if the query is not rewritten."""
         self._table_columns = table_columns
         self._translator = Translator(time_zone)
         self._by: dict[kernel.Expression, None] = {}
@@ -140,7 +142,7 @@ class Grouping:
         planned = str(node["qname"]["path"][-1])
         arguments = [read(one, inputs) for one in node["children"]]
         condition = node["filter"] and read(node["filter"], inputs)
-        mark, conditions = _unmarked(condition) if condition else (None, [])
+        mark, conditions = unmarked(condition) if condition else (None, [])
         if mark not in reference.calls:
             if node["order_bys"] or not (
                 node["aggregate_type"] == "DISTINCT" or planned in OF_SETS
@@ -239,7 +241,7 @@ def _is_plain(field: Field) -> bool:
     return field.type != OTHER and not pa.types.is_dictionary(field.arrow_type)
 
 
-def _unmarked(condition: Expression) -> tuple[int | None, list[Expression]]:
+def unmarked(condition: Expression) -> tuple[int | None, list[Expression]]:
     """Split an aggregate's filter into its mark and the terms that the query has."""
     mark, terms, pending = None, [], [condition]
     while pending:

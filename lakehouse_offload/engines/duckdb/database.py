@@ -226,7 +226,7 @@ class Database:
 
     def column_names(self, path: Sequence[str]) -> list[str]:
         with _translated():
-            return self._connection.sql(f"FROM {'.'.join(map(_quoted, path))}").columns
+            return self._connection.sql(f"FROM {'.'.join(map(quoted, path))}").columns
 
     def trees(self, query: str) -> tuple[list[Node], list[str]]:
         """Return the parse tree of each SELECT in a text, and the text of its other statements."""
@@ -257,13 +257,13 @@ class Database:
     def _qualify(self, name: str) -> None:
         parts = name.split(".")
         if len(parts) in (2, 3) and all(parts) and "/" not in name:
-            *folders, table = map(_quoted, parts)
+            *folders, table = map(quoted, parts)
             if len(folders) == 2:
                 self._connection.execute(f"ATTACH IF NOT EXISTS ':memory:' AS {folders[0]}")
             schema = ".".join(folders)
             self._connection.execute(
                 f"CREATE SCHEMA IF NOT EXISTS {schema}; "
-                f"CREATE VIEW {schema}.{table} AS FROM temp.{_quoted(name)}"
+                f"CREATE VIEW {schema}.{table} AS FROM temp.{quoted(name)}"
             )
 
     def _row(self, query: str, *texts: str) -> tuple[Any, ...]:
@@ -355,7 +355,7 @@ def _serialised(statement: Node) -> str:
     return json.dumps({"error": False, "statements": [statement]}, ensure_ascii=False)
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 

@@ -54,6 +54,8 @@ def _lines(read: TableRead, predicts: bool) -> Iterator[str]:
         yield f"Not pushed:  a filter on {', '.join(sorted(read.tested_in_client))}"
     for obstacle in read.obstacles:
         yield f"Not pushed:  {obstacle}"
+    for part, reason in read.refusals.items():
+        yield f"Not pushed:  {part}, because {reason}"
     for path, keys in read.key_filters.items():
         test = f"{'.'.join(path)} in {keys.origin}"
         if keys.obstacle:
@@ -68,7 +70,8 @@ def _lines(read: TableRead, predicts: bool) -> Iterator[str]:
         calls = (
             read.reference.calls[mark]["function_name"] for mark in sorted(read.grouping.merges)
         )
-        listed = ", ".join(_FUNCTIONS.get(name, name) for name in calls) or "distinct"
+        listed = ", ".join(_FUNCTIONS.get(name, name) for name in calls)
+        listed = listed or ("sum" if read.grouping.select_list else "distinct")
         yield f"Aggregate:   {listed}{' by ' if read.names else ''}{', '.join(read.names)}"
     if read.order:
         order = ", ".join(key.name + " desc" * key.descending for key in read.order)

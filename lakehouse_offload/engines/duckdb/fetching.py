@@ -14,6 +14,7 @@ import pyarrow as pa
 from lakehouse_offload.engines.duckdb.estimates import Estimate, row_bytes
 from lakehouse_offload.engines.duckdb.join_filters import Keys, distinct_keys
 from lakehouse_offload.engines.duckdb.plan import Key
+from lakehouse_offload.engines.duckdb.preaggregation import Preaggregate
 from lakehouse_offload.engines.duckdb.reads import KeyFilter, TableRead
 from lakehouse_offload.model.columns import Column, Path
 from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, any_of, conjuncts
@@ -31,13 +32,20 @@ _STORED_ROW_BYTES = 1.0
 _WEAKEST_SHARE = 0.9
 # A request of this size costs a round trip and no more.
 _FREE_BYTES = 4 << 10
+_MOST_GROUPS = 0.35
+FEWEST_ROWS_TO_GROUP = 10_000
 _FEWEST_ROWS_TO_FIX = 20_000
 
 
 class Fetcher:
     def __init__(
-        self, reads: Mapping[int, TableRead], joins: Iterable[tuple[Key, Key]], only_predict: bool
+        self,
+        reads: Mapping[int, TableRead],
+        joins: Iterable[tuple[Key, Key]],
+        preaggregates: Mapping[int, Preaggregate],
+        only_predict: bool,
     ) -> None:
+        self._preaggregates = dict(preaggregates)
         self._reads, self._only_predict = reads, only_predict
         self._joins = [(o, t) for o, t in joins if o.mark != t.mark and reads[t.mark].takes_keys]
         self._estimates = {mark: Estimate(read) for mark, read in reads.items()}
@@ -53,6 +61,7 @@ class Fetcher:
             self._waiting = [mark for mark in self._waiting if mark not in marks]
             for mark in marks:
                 self._choose_filters(mark)
+                self._choose_grouping(mark, is_shared=len(marks) > 1)
             joins = [join for join in self._joins if join[0].mark in marks and self._may_pay(*join)]
             if self._only_predict:
                 self._predict(joins)
@@ -60,7 +69,7 @@ class Fetcher:
                 self._pass_keys(joins)
 
     def _share(self, mark: int) -> float:
-        shares = (keys.share for keys in self._keys[mark].values())
+        shares = (keys.share for keys in self._keys[mark].values() if not keys.is_guess)
         return self._guessed_shares[mark] * math.prod(shares)
 
     def _bytes(self, mark: int, share: float | None = None) -> float:
@@ -96,11 +105,43 @@ class Fetcher:
                 saved = before * (1 - test.share)
                 if test.share < _WEAKEST_SHARE and (is_free or 2 * test.sent_bytes < saved):
                     found = KeyFilter(origin, test.build(), count, test.form)
-                    share *= test.share
+                    share *= 1 if keys.is_guess else test.share
                 else:
                     found = KeyFilter(origin, TRUE, count, obstacle="they cost more than they save")
             read.key_filters[keys.path] = found
         read.likely_rows = self._estimates[mark].rows(share)
+
+    def _choose_grouping(self, mark: int, is_shared: bool) -> None:
+        if not (candidate := self._preaggregates.get(mark)):
+            return
+        peers = {peer: self._preaggregates.pop(peer) for peer in candidate.peers}
+        read, rows = self._reads[mark], self._reads[mark].likely_rows or 0
+        most = max(rows, *(self._estimates[peer].rows(self._share(peer)) for peer in peers))
+        in_each = max(rows / max(self._estimates[mark].row_groups, 1), 1)
+        share, obstacle = 1.0, ""
+        if is_shared:
+            obstacle = "the scan is shared"
+        elif candidate.is_direct and not read.tested_in_client:
+            pass
+        elif most < FEWEST_ROWS_TO_GROUP:
+            obstacle = "few rows match anyway"
+        elif self._only_predict:
+            obstacle = "it depends on a sample of the rows, which only EXPLAIN ANALYZE reads"
+        elif (share := candidate.likely_share(read, in_each)) > _MOST_GROUPS and rows >= most / 4:
+            obstacle = "its groups have too few rows each"
+        for peer, grouping in peers.items():
+            if not obstacle:
+                self._reads[peer].grouping, self._reads[peer].is_preaggregated = grouping, True
+                self._reads[peer].refusals.clear()
+            elif grouping.aggregate:
+                self._reads[peer].refuse("the aggregate", obstacle)
+        if not obstacle:
+            read.likely_rows = rows * max(share, 0.001)
+            # An aggregate can merge the partial results of only one side of a join.
+            for other, rival in list(self._preaggregates.items()):
+                if rival.aggregate is candidate.aggregate and (rival.merges or candidate.merges):
+                    del self._preaggregates[other]
+                    self._reads[other].refuse("the aggregate", "another table's rows are grouped")
 
     def _sharing(self, first: int) -> list[int]:
         """Return a read, and the others of its table that cost less in one scan with it."""
@@ -119,12 +160,20 @@ class Fetcher:
                 origin.mark in (*marks, mark) and target.mark in self._waiting
                 for origin, target in self._joins
             )
+            is_early |= any(self._could_be_grouped(one) for one in (first, mark))
             if is_early or (gives_keys and self._rows_wanted(mark) != self._rows_wanted(first)):
                 continue
             apart = self._scan_cost(marks) + self._scan_cost([mark])
             if self._scan_cost([*marks, mark]) < apart:
                 marks.append(mark)
         return marks
+
+    def _could_be_grouped(self, mark: int) -> bool:
+        """Tell whether its partial aggregates are likely to be few."""
+        rows = self._estimates[mark].rows(self._share(mark))
+        if not (candidate := self._preaggregates.get(mark)):
+            return False
+        return candidate.is_direct or (len(candidate.keys) < 2 and rows >= FEWEST_ROWS_TO_GROUP)
 
     def _rows_wanted(self, mark: int) -> object:
         """Reads with one filter, and as many keys for the same columns, likely want the same."""
@@ -207,7 +256,9 @@ def fix_tested_columns(reads: Sequence[TableRead]) -> None:
     """
     first = reads[0]
     asked = first.predicate, first.only_tested
-    if not first.only_tested or any((one.predicate, one.only_tested) != asked for one in reads):
+    if not (first.only_tested and first.is_plain):
+        return
+    if any((one.predicate, one.only_tested) != asked for one in reads):
         return
     if first.likely_rows is None:
         first.likely_rows = Estimate(first).rows()

@@ -68,10 +68,13 @@ class Keys:
         self._span = estimate.span(column.path)
         self.origins: list[str] = []
         self.values = pa.array([], pa.int64())
-        self._domain = min(estimate.stored_rows, len(self._span) if self._span else float("inf"))
+        self._domain = min(estimate.stored_rows, len(self._span) if self._span else math.inf)
+        self.is_guess = self._span is None
+        """These may be all the values that the column holds, whatever `share` says."""
 
     def narrow(self, origin: str, values: pa.Array, domain: float) -> None:
         """Take the keys of one more origin. They are some of at most `domain` values."""
+        self.is_guess &= domain == math.inf
         if (span := self._span) and values.type == pa.int64() and span.stop < 2**63:
             within = pc.and_(pc.greater_equal(values, span.start), pc.less(values, span.stop))
             values = values.filter(within)

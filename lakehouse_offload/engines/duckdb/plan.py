@@ -49,6 +49,8 @@ class Access:
     conditions: list[Expression] = field(default_factory=list)
     used: set[str] = field(default_factory=set)
     """The top-level columns that anything but those conditions needs."""
+    top: Node | None = None
+    """The last of those operators."""
     consumer: Node | None = None
     """The next operator, whose input is `outputs`."""
 
@@ -86,6 +88,10 @@ class QueryPlan:
         self.joins: dict[tuple[Key, Key], None] = {}
         """Origins and targets, where a target's row matters only if its key is at the origin."""
         self.has_joins = False
+        self.parents: dict[int, tuple[Node, int]] = {}
+        """By each operator's `id`, the next one and which of its inputs it is."""
+        self.widths: dict[int, int | None] = {}
+        """How many columns the inputs of joins have, if that is known."""
         self._schemas, self._time_zone = schemas, time_zone
         self._ctes: dict[int, _Columns] = {}
         if not blank_unknown_nodes(root):
@@ -95,8 +101,9 @@ class QueryPlan:
     def _input(self, node: Node, consumer: Node | None) -> _Columns:
         found = self._visit(node)
         if not isinstance(found, Access):
+            self.widths[id(node)] = None if found is None else len(found)
             return found
-        found.consumer = consumer
+        found.top, found.consumer, self.widths[id(node)] = node, consumer, len(found.outputs)
         columns = []
         for output in found.outputs:
             key = _key_of(found.mark, output)
@@ -107,6 +114,7 @@ class QueryPlan:
     def _visit(self, node: Node) -> Access | _Columns:
         """Where an operator's columns cannot be followed, all of its input counts as used."""
         kind, children = node["type"].removeprefix("LOGICAL_"), node["children"]
+        self.parents |= {id(child): (node, side) for side, child in enumerate(children)}
         if kind == "LIMIT" and (mark := node["limit_val"]["constant_integer"]) in self._schemas:
             outputs = _scanned(children[0], self._schemas[mark])
             self.accesses.append(Access(mark, outputs, self._time_zone))

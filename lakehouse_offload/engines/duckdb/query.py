@@ -15,11 +15,12 @@ from lakehouse_offload.engines.duckdb.database import (
 )
 from lakehouse_offload.engines.duckdb.fetching import Fetcher, fix_tested_columns
 from lakehouse_offload.engines.duckdb.plan import QueryPlan
+from lakehouse_offload.engines.duckdb.preaggregation import preaggregates
 from lakehouse_offload.engines.duckdb.reads import TableRead
 from lakehouse_offload.engines.duckdb.session import Session
 from lakehouse_offload.engines.duckdb.statements import Statement, split
 from lakehouse_offload.engines.duckdb.streams import Stream, hand_over
-from lakehouse_offload.engines.duckdb.syntax import Syntax
+from lakehouse_offload.engines.duckdb.syntax import Partials, Syntax
 from lakehouse_offload.engines.duckdb.tables import Table
 from lakehouse_offload.errors import InvalidInputError, OffloadError, OutOfRangeError
 from lakehouse_offload.model.predicate import any_of
@@ -107,23 +108,28 @@ class Query:
         yield from session.database.run_as_written(text, step.parameters, step.streams)
 
     def _in_parts(self, step: "_Step", session: Session | None) -> Pieces:
-        # A macro may hide a volatile function, and a COPY that appends cannot be tried twice.
-        may_group = not (session and session.has_macros)
-        may_fail = "append" not in step.statement.after.lower()
-        pieces = self._attempt(step, session, may_group and may_fail)
+        obstacle = ""
+        if session and session.has_macros:
+            obstacle = "a macro may hide a volatile function"
+        elif "append" in step.statement.after.lower():
+            obstacle = "a COPY that appends could not be tried again after an overflow"
+        pieces = self._attempt(step, session, obstacle)
         try:
             first = next(pieces)
         except OutOfRangeError:
             if not any(read.grouping or read.order for read in self._reads):
                 raise
             # Whether that is an error, and in what words, is for DuckDB to say.
-            first = next(pieces := self._attempt(step, session, may_group=False))
+            first = next(
+                pieces := self._attempt(step, session, "storage could not compute a value")
+            )
         with closing(pieces):
             yield first
             del first
             yield from pieces
 
-    def _attempt(self, step: "_Step", session: Session | None, may_group: bool) -> Pieces:
+    def _attempt(self, step: "_Step", session: Session | None, obstacle: str) -> Pieces:
+        """`obstacle` is a reason to push no aggregate."""
         with ExitStack() as cleanup:
             database = session.database if session else cleanup.enter_context(reused_database())
             try:
@@ -132,22 +138,26 @@ class Query:
                 syntax = Syntax(database, step.statement.query, self.tables, constants, views)
                 stand_ins = {name: database.stand_in(t.schema) for name, t in syntax.tables.items()}
                 cleanup.enter_context(database.transaction(keeps_changes=session is not None))
-                reads, plan = self._plan(database, syntax, stand_ins, may_group)
-                text = syntax.rewritten(
-                    {r.reference: r.grouping.merges for r in reads.values() if r.grouping}
-                )
+                reads, plan = self._plan(database, syntax, stand_ins, not obstacle)
+                obstacle = "the query has a volatile function" if syntax.is_volatile else obstacle
+                candidates = {} if obstacle or syntax.reads_types else preaggregates(reads, plan)
             except RecursionError:
                 raise UnrecognisedError("it nests too deeply") from None
             self._reads = list(reads.values())
-            streams = [Stream(read) for read in self._reads]
-            for stream in streams:
-                cleanup.callback(stream.close)
+            for read in self._reads:
+                cleanup.callback(read.release)
+                if obstacle and _is_aggregated(read, plan):
+                    read.refuse("the aggregate", obstacle)
             self._pin(syntax.tables)
-            if plan.has_joins:
-                Fetcher(reads, plan.joins, step.only_explain).fetch()
+            if plan.has_joins or candidates:
+                Fetcher(reads, plan.joins, candidates, step.only_explain).fetch()
             elif not step.only_explain:
                 for read in self._reads:
                     fix_tested_columns([read])
+            text = _rewritten(syntax, self._reads)
+            streams = [Stream(read) for read in self._reads]
+            for stream in streams:
+                cleanup.callback(stream.close)
             hand_over(database, streams, plan.has_joins)
             try:
                 yield from database.run_rewritten(step.around(text), step.streams)
@@ -177,6 +187,28 @@ class Query:
                 source = pinned(source, any_of(read.predicate for read in reads), columns)
                 for read in reads:
                     read.source = source
+
+
+def _is_aggregated(read: TableRead, plan: QueryPlan) -> bool:
+    consumers = (one.consumer for one in plan.accesses if one.mark == read.reference.mark)
+    return any(one and one["type"] == "LOGICAL_AGGREGATE_AND_GROUP_BY" for one in consumers)
+
+
+def _rewritten(syntax: Syntax, reads: Iterable[TableRead]) -> str:
+    grouped = {
+        read.reference: Partials(
+            [partial.field.name for partial in grouping.partials],
+            grouping.merges,
+            grouping.select_list,
+            is_filtered=not read.is_preaggregated,
+        )
+        for read in reads
+        if (grouping := read.grouping)
+    }
+    try:
+        return syntax.rewritten(grouped)
+    except RecursionError:
+        raise UnrecognisedError("it nests too deeply") from None
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,11 @@ from lakehouse_offload.scan.reduce.top import Top, TopKey
 from lakehouse_offload.scan.run.executor import Scan
 
 _MAX_TOP_ROWS = 100_000
+_PARTS: dict[object, str] = {
+    "LOGICAL_AGGREGATE_AND_GROUP_BY": "the aggregate",
+    "LOGICAL_LIMIT": "the limit",
+    "LOGICAL_TOP_N": "the top-N",
+}
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class TableRead:
         self.predicate = keeping_failures(self._strict)
         """It also keeps the rows that storage cannot decide, such as those with malformed JSON."""
         self.obstacles = list(dict.fromkeys(translator.refusals))
-        """Why parts of the filter, or the grouping, stay in DuckDB."""
+        """Why parts of the filter stay in DuckDB."""
         inexact = [one for terms in truths for one, truth in terms if not truth.exact]
         self.tested_in_client = column_names(inexact)
         unsure = [one for terms in truths for one, truth in terms if may_fail(truth.true)]
@@ -83,16 +88,29 @@ class TableRead:
         """The columns that the query needs for nothing but filters that storage applies."""
         self.fixed: dict[str, pa.Array] = {}
         """For those that are not fetched, a value that passes the filters."""
-        if self.takes_keys and not inexact:
+        self.is_preaggregated = False
+        """Its grouping stands below a join, a union or a filter that DuckDB applies."""
+        self.refusals: dict[str, str] = {}
+        """Why a part of the query, such as "the aggregate", stays in DuckDB."""
+        if self.takes_keys and inexact:
+            if part := _PARTS.get((accesses[0].consumer or {}).get("type")):
+                self.refuse(part, "a filter below it is not pushed")
+        elif self.takes_keys:
             self._push_limit(accesses[0])
             try:
                 if may_group:
                     self.grouping = Grouping.of(reference, accesses[0], table.columns)
             except UnpushableError as refusal:
-                self.obstacles.append(str(refusal))
+                self.refuse("the aggregate", str(refusal))
         if self.takes_keys and self.is_plain:
             tests = [column_names([one]) for one in accesses[0].conditions]
             self.only_tested = _closed(names - accesses[0].used - self.retested, tests)
+
+    def release(self) -> None:
+        self.held = self.begun = None
+
+    def refuse(self, part: str, reason: str) -> None:
+        self.refusals.setdefault(part, reason)
 
     @property
     def is_plain(self) -> bool:
@@ -152,7 +170,11 @@ class TableRead:
         elif node and node["type"] == "LOGICAL_TOP_N":
             count, orders = node["limit"] + node["offset"], node["orders"]
             columns = [read(order["expression"], access.outputs) for order in orders]
-            if count <= _MAX_TOP_ROWS and all(map(is_reducible, columns)):
+            if count > _MAX_TOP_ROWS:
+                self.refuse("the top-N", f"it asks for over {_MAX_TOP_ROWS:,} rows")
+            elif not all(map(is_reducible, columns)):
+                self.refuse("the top-N", "storage sorts only by plain top-level columns")
+            else:
                 self.limit = count
                 self.order = [
                     TopKey(c.path[0], o["type"] == "DESCENDING", o["null_order"] == "NULLS FIRST")

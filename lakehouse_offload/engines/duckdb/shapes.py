@@ -53,6 +53,12 @@ def objects_in(tree: Any, skipped: tuple[str, ...] = ()) -> Iterator[Node]:
         pending += [item for item in reversed(inner) if item and isinstance(item, dict | list)]
 
 
+def nodes_in(tree: Any, into_subqueries: bool = True) -> Iterator[Node]:
+    """Yield each expression, table and query of a tree, parents first."""
+    found = objects_in(tree, skipped=() if into_subqueries else ("subquery",))
+    return (node for node in found if isinstance(node.get("type"), str))
+
+
 def _is_expression(value: Any) -> bool:
     return isinstance(value, dict) and "expression_class" in value
 

@@ -57,7 +57,6 @@ class Stream:
         for run in self._runs:
             if not run.gi_running:  # type: ignore[attr-defined]
                 run.close()
-        self.read.held = self.read.begun = None
 
     def _batches(self) -> Generator[pa.RecordBatch, None, None]:
         read = self.read

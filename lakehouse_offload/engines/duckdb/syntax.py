@@ -5,13 +5,13 @@ version that is run reads a stream for each reference, and merges partial aggreg
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from lakehouse_offload.engines.duckdb.database import Database, UnrecognisedError
-from lakehouse_offload.engines.duckdb.shapes import Node, is_known_syntax, objects_in
-from lakehouse_offload.engines.duckdb.subqueries import layered_blocks
+from lakehouse_offload.engines.duckdb.routes import Route, Routes
+from lakehouse_offload.engines.duckdb.shapes import Node, is_known_syntax, nodes_in
 from lakehouse_offload.engines.duckdb.tables import Table
 
 FIRST_MARK = 4 * 10**15
@@ -28,7 +28,6 @@ VOLATILE = frozenset(
     | {"currval", "nextval", "setval", "error", "sleep_ms", "stats", "vector_type", "write_log"}
 )
 _CATALOG = re.compile(r"(^|\.)(information_schema\.|pg_|sqlite_|duckdb_|pragma_)", re.IGNORECASE)
-_PARTIAL = re.compile(rf"{PRIVATE_PREFIX}\d+")
 _CLAUSES = ("select_list", "having", "qualify", "modifiers", "group_expressions")
 # The classes of expression, and the other nodes, that reach a column only by spelling its name.
 _BY_NAME = frozenset(
@@ -57,8 +56,8 @@ class Reference:
     """The SELECT that groups this table alone, if it could do so over partial aggregates."""
     calls: dict[int, Node] = field(default_factory=dict)
     """That block's aggregates, by their marks."""
-    layers: list[Node] = field(default_factory=list)
-    """The SELECTs between that block and the table, which only filter and compute."""
+    route: Route | None = None
+    """The way to the SELECT with those aggregates, which may be a later one than `block`."""
 
     @property
     def alias(self) -> str:
@@ -73,10 +72,16 @@ def name_of(table_node: Node) -> str:
     return ".".join(table_node["qualified_name"]["path"])
 
 
-def nodes_in(tree: Any, into_subqueries: bool = True) -> Iterator[Node]:
-    """Yield each expression, table and query of a tree, parents first."""
-    found = objects_in(tree, skipped=() if into_subqueries else ("subquery",))
-    return (node for node in found if isinstance(node.get("type"), str))
+@dataclass(frozen=True)
+class Partials:
+    """How a query is to read the partial aggregates of a reference."""
+
+    names: Sequence[str]
+    merges: Mapping[int, str]
+    """The expression that takes the place of each marked call."""
+    select_list: str
+    is_filtered: bool
+    """Storage has applied the block's WHERE, whose columns it does not send."""
 
 
 class Syntax:
@@ -116,8 +121,11 @@ class Syntax:
         if words is not None:
             self.tables = {name: table.narrowed(words) for name, table in self.tables.items()}
         blocks = [node for node in nodes if node["type"] == "SELECT_NODE"]
-        if not any(node.get("function_name") in VOLATILE for node in nodes):
-            self._find_groupings(blocks)
+        called = {node.get("function_name") for node in nodes}
+        self.is_volatile = bool(called & VOLATILE)
+        self.reads_types = bool(called & {"typeof", "get_type", "pg_typeof", "cast_to_type"})
+        if not self.is_volatile:
+            self._find_groupings(blocks, Routes(nodes, AGGREGATES))
         self._keep_names(blocks, parameters)
         for node in parameters:
             constant = self._expression(constants[node["identifier"]]) | {"alias": node["alias"]}
@@ -141,21 +149,21 @@ class Syntax:
         marked: Node = _replaced(self._tree, changes)
         return marked
 
-    def rewritten(self, merges: Mapping[Reference, Mapping[int, str]]) -> str:
-        """Return the version to run. `merges` has, for each reference whose rows are partial
-        aggregates, the expression that takes the place of each marked call."""
+    def rewritten(self, grouped: Mapping[Reference, Partials]) -> str:
+        """Return the version to run."""
         changes: dict[int, Node] = {}
         for reference in self.references:
             text = f"FROM {reference.stream_name}"
+            if reference in grouped and (select_list := grouped[reference].select_list):
+                text = f"FROM (SELECT {select_list} {text})"
             changes[id(reference.node)] = self._in_place_of(reference, text)
-        for reference, expressions in merges.items():
-            assert reference.block is not None
-            changes[id(reference.block)] = {**reference.block, "where_clause": None}
-            names = sorted(set(_PARTIAL.findall(" ".join(expressions.values()))))
-            for layer in reference.layers:
-                items = [*layer["select_list"], *map(self._expression, names)]
-                changes[id(layer)] = {**layer, "where_clause": None, "select_list": items}
-            for mark, text in expressions.items():
+        for reference, partials in grouped.items():
+            if partials.is_filtered and reference.block:
+                changes[id(reference.block)] = {**reference.block, "where_clause": None}
+            for select in reference.route.selects if reference.route and partials.merges else ():
+                items = [*select["select_list"], *map(self._expression, partials.names)]
+                changes[id(select)] = {**select, "select_list": items}
+            for mark, text in partials.merges.items():
                 call = reference.calls[mark]
                 changes[id(call)] = {**self._expression(text), "alias": call["alias"]}
         return self._database.texts([_replaced(self._tree, changes)])[0]
@@ -196,19 +204,22 @@ class Syntax:
         expression: Node = self._database.template(f"SELECT {text}")["node"]["select_list"][0]
         return expression
 
-    def _find_groupings(self, blocks: list[Node]) -> None:
+    def _find_groupings(self, blocks: list[Node], routes: Routes) -> None:
         by_node = {id(reference.node): reference for reference in self.references}
         next_mark = FIRST_MARK
-        layered = layered_blocks(self._tree["node"], AGGREGATES | OF_SETS)
-        for block, layers in [*((block, []) for block in blocks), *layered]:
-            if reference := by_node.get(id([block, *layers][-1]["from_table"])):
+        for block in blocks:
+            if (calls := _mergeable_calls(block)) is None:
+                continue
+            marked = dict(enumerate(calls, next_mark))
+            next_mark += len(calls)
+            for route in routes.into(block) if calls else ():
+                for table in route.tables if by_node.keys() >= set(map(id, route.tables)) else ():
+                    by_node[id(table)].route, by_node[id(table)].calls = route, marked
+            if reference := by_node.get(id(block["from_table"])):
                 names = {name.lower() for name in self.tables[reference.table].schema.names}
-                calls = _mergeable_calls(block, reference, names)
-                is_outermost = block is self._tree["node"] or layers
-                if calls is not None and (is_outermost or _is_closed(block, reference, names)):
-                    reference.block, reference.calls = block, dict(enumerate(calls, next_mark))
-                    reference.layers = layers
-                    next_mark += len(calls)
+                is_closed = block is self._tree["node"] or _is_closed(block, reference, names)
+                if is_closed and not (calls and _could_see_partials(block, reference, names)):
+                    reference.block, reference.calls = block, marked
 
     def _keep_names(self, blocks: list[Node], parameters: list[Node]) -> None:
         """A column with no alias is named after its text, so what will change gets an alias."""
@@ -272,7 +283,7 @@ def _reads_names(node: Node, tables: Mapping[str, str]) -> bool:
     return node.get("function_name") == "alias"
 
 
-def _mergeable_calls(block: Node, reference: Reference, names: set[str]) -> list[Node] | None:
+def _mergeable_calls(block: Node) -> list[Node] | None:
     """Return a block's aggregates. None if it does not group, or could see the partial columns."""
     nodes = list(nodes_in([block[key] for key in _CLAUSES], into_subqueries=False))
     functions = [node for node in nodes if node["type"] == "FUNCTION"]
@@ -284,15 +295,16 @@ def _mergeable_calls(block: Node, reference: Reference, names: set[str]) -> list
         is_grouped = block["group_expressions"] or block["aggregate_handling"] == "FORCE_AGGREGATES"
         of_sets = any(node["distinct"] or node["function_name"] in OF_SETS for node in functions)
         return [] if is_distinct or is_grouped or of_sets else None
+    is_plain = not any(call["export_state"] or call["order_bys"]["orders"] for call in calls)
+    return calls if is_plain and not any(node["type"] == "STAR" for node in nodes) else None
+
+
+def _could_see_partials(block: Node, reference: Reference, names: set[str]) -> bool:
     alias = reference.alias.lower()
-    is_whole_row = any(
+    return any(name.startswith(PRIVATE_PREFIX) for name in names) or any(
         node["type"] == "COLUMN_REF" and node["column_names"][-1].lower() == alias not in names
         for node in nodes_in([block[key] for key in _CLAUSES])
     )
-    is_plain = not any(call["export_state"] or call["order_bys"]["orders"] for call in calls)
-    has_star = any(node["type"] == "STAR" for node in nodes)
-    clashes = any(name.startswith(PRIVATE_PREFIX) for name in names)
-    return calls if is_plain and not (is_whole_row or has_star or clashes) else None
 
 
 def _is_closed(block: Node, reference: Reference, names: set[str]) -> bool:

@@ -136,3 +136,53 @@ def test_a_large_stream_is_not_the_side_that_a_join_holds(tables, monkeypatch):
         while node["name"] != "HASH_JOIN":
             (node,) = node["children"]
         assert ["note" in json.dumps(side) for side in node["children"]] == [True, False]
+
+
+JOINED = "sales join shops using (shop)"
+BOTH = "(select shop, price from sales where id < 30000 union all select shop, price from sales)"
+GROUPED = {
+    f"select city, count(*), avg(price), max(note), min(city) from {JOINED} group by 1":
+        "count(*), avg, max by shop",
+    f"select city, year(day), sum(price * 2) from {JOINED} where id % 3 = 0 group by rollup (1, 2)":
+        "sum by id, day, shop",
+    f"select count(price) filter (item > 9), count(distinct city) from {JOINED}": "count by shop",
+    "select city, count(*) from sales left join shops using (shop) group by 1": "count(*) by shop",
+    f"select sum(case when city = 'x' then price else 0 end), sum(id) from {JOINED}": "sum by shop",
+    f"select shop, count(*), avg(price) from {BOTH} group by 1": "count(*), avg by shop",
+    "select s, sum(p) from (select shop s, id p from sales union all select shop, 1 from shops) "
+    "group by 1": "sum by shop",
+    "create view v(a) as from sales; select shop, count(*), max(a) from v group by 1":
+        "count(*), max by shop",
+    f"select distinct city from {JOINED}": "distinct by shop",
+    "select brand from items anti join sales on brand * 3 = shop": "distinct by shop",
+}  # fmt: skip
+NOT_GROUPED = {
+    f"select sum(shops.shop), sum(price) from {JOINED}": "sum takes values of another table",
+    f"select median(price) from {JOINED}": "median has no partial form here",
+    f"select sum(if(city = 'x', price, 1)) from {JOINED}": "sum takes values of another table",
+    f"select sum(if(city = 'x', id, 0)) from {JOINED} where id > 3":
+        "sum takes values of another table",
+    "select brand, count(*) from sales join items on id = items.item * 20 group by 1, sparse":
+        "its groups have too few rows each",
+    "select count(*), sum(random() * 0) from sales": "the query has a volatile function",
+    "select count(*) from shops left join sales using (shop)": None,
+    "select (select count(*) from sales s where s.shop = item) from brands b(item)": None,
+    f"select count(*), max(sales) from {JOINED}": None,
+    f"select max(#9), count(*) from {JOINED}": None,
+    "select typeof(max(t)), sum(n) from (select shop n, typeof(shop) t from sales)": None,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("query", GROUPED)
+def test_partial_aggregates_below_joins_and_unions(query, tables):
+    with lo.profile() as profile:
+        assert_same_answer(lo.sql(query, **tables), Oracle(**ROWS).answer(query))
+    assert f"Aggregate: {GROUPED[query]}" in explained(query, **tables)
+    assert profile.rows < 6000
+
+
+@pytest.mark.parametrize("query", NOT_GROUPED)
+def test_rows_that_are_needed_one_by_one(query, tables, oracle):
+    assert_same_answer(lo.sql(query, **tables), oracle.answer(query))
+    if reason := NOT_GROUPED[query]:
+        assert f"Not pushed: the aggregate, because {reason}" in explained(query, **tables)
