@@ -100,6 +100,7 @@ def test_a_dynamic_overwrite_takes_just_its_partitions_from_older_specs(catalog)
     [
         *((unit, MOMENTS) for unit in ("hour", "day", "month", "year", "bucket[30]")),
         *((unit, DATES) for unit in ("day", "month", "year")),
+        ("day", pa.array(range(-50, 50), pa.date32())),  # Too many gaps to list as ranges.
         ("truncate[10]", pa.array([-11, -10, -1, -9, 0, 9, 10, None, None])),
         ("truncate[1]", pa.array(["a", "ab", "", "", "é", "éa", None, "b"])),
         ("truncate[50]", pa.array(map(Decimal, ["-0.01", "-0.50", "0.00", "0.49", "1.00"]))),

@@ -4,7 +4,7 @@ partitions written, under whichever spec their files are."""
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import partial
@@ -41,6 +41,8 @@ from lakehouse_offload.writing.partitions import distinct_rows
 from lakehouse_offload.writing.sort import values_at
 
 _EPOCH = date(1970, 1, 1)
+# Each file is tested against each range. Past this many, reading the column costs less.
+_MAX_RANGES = 32
 
 
 @dataclass(frozen=True)
@@ -49,19 +51,22 @@ class _Field:
     field: PartitionField
     source: Leaf
 
-    @property
-    def is_exact(self) -> bool:
-        """Whether `test` passes no row of another partition."""
-        kinds = transforms.IdentityTransform | transforms.TimeTransform
-        return isinstance(self.field.transform, kinds)
+    def is_exact(self, values: Iterable[Any]) -> bool:
+        """Tell whether a short predicate can pass just the rows of these partition values."""
+        if isinstance(self.field.transform, transforms.TimeTransform):
+            return len(_runs(values)) <= _MAX_RANGES
+        return isinstance(self.field.transform, transforms.IdentityTransform)
 
-    def test(self, values: Sequence[Any]) -> Predicate:
+    def test(self, values: Sequence[Any], with_gaps: bool = False) -> Predicate:
         """Unlike in a filter, null and NaN equal themselves, and the two zeros differ."""
         path, present = self.source.path, [value for value in values if value is not None]
         nulls = [IsNull(path)] if len(present) < len(values) else []
         if isinstance(self.field.transform, transforms.TimeTransform):
-            return any_of([*nulls, *self._spans(sorted(present))])
-        return any_of([*nulls, *map(self._holds, present)]) if self.is_exact else TRUE
+            runs = _runs(present)
+            if with_gaps and len(runs) > _MAX_RANGES:
+                runs = [(runs[0][0], runs[-1][1])]
+            return any_of([*nulls, *itertools.starmap(self._between, runs)])
+        return any_of([*nulls, *map(self._holds, present)]) if self.is_exact(values) else TRUE
 
     def _holds(self, value: Any) -> Predicate:
         path = self.source.path
@@ -71,17 +76,10 @@ class _Field:
             return all_of([In(path, (0.0,)), HasSignBit(path, negated=math.copysign(1, value) > 0)])
         return In(path, (value,))
 
-    def _spans(self, units: Sequence[int]) -> Iterator[Predicate]:
-        """Neighbouring units make one range, which is cheaper to prune by."""
+    def _between(self, first: int, last: int) -> Predicate:
         path, limit = self.source.path, 2 ** (self.source.column.type.bit_width - 1)
-        for _, numbered in itertools.groupby(enumerate(units), lambda pair: pair[1] - pair[0]):
-            run = [unit for _, unit in numbered]
-            first, last = self._start(run[0]), self._start(run[-1] + 1) - 1
-            ends = (
-                Compare(path, ">=", max(first, -limit)),
-                Compare(path, "<=", min(last, limit - 1)),
-            )
-            yield all_of(ends)
+        low, high = max(self._start(first), -limit), min(self._start(last + 1), limit) - 1
+        return all_of([Compare(path, ">=", low), Compare(path, "<=", high)])
 
     def _start(self, unit: int) -> int:
         """Return the column's value at which an hour, a day, a month or a year begins."""
@@ -115,9 +113,12 @@ class Overwritten:
     def by(self, files: Iterable[NewFile]) -> RowFilter:
         records = [partition.value[1] for partition in dict.fromkeys(f.partition for f in files)]
         partitions = [[to_value(r[f.position], f.source) for f in self._fields] for r in records]
-        predicate = _in_partitions(self._fields, partitions)
-        if all(field.is_exact for field in self._fields):
-            return RowFilter(predicate)
+        columns = list(zip(self._fields, zip(*partitions, strict=True), strict=True))
+        if all(field.is_exact(values) for field, values in columns):
+            return RowFilter(_in_partitions(self._fields, partitions))
+        predicate = all_of(
+            field.test([*{repr(v): v for v in values}.values()]) for field, values in columns
+        )
         names = tuple(dict.fromkeys(field.source.path[0] for field in self._fields))
         keep = partial(self._within, {repr(values) for values in partitions})
         return RowFilter(predicate, Residual("the partitions written", names, keep))
@@ -148,3 +149,10 @@ def _in_partitions(fields: Sequence[_Field], partitions: Sequence[Sequence[Any]]
     for alike in by_first.values():
         by_rest[_in_partitions(fields[1:], [values[1:] for values in alike])].append(alike[0][0])
     return any_of(all_of([fields[0].test(firsts), rest]) for rest, firsts in by_rest.items())
+
+
+def _runs(units: Iterable[int | None]) -> list[tuple[int, int]]:
+    """Return the first and last of each run of neighbouring hours, days, months or years."""
+    known = {unit for unit in units if unit is not None}
+    firsts, lasts = (sorted(u for u in known if u + step not in known) for step in (-1, 1))
+    return list(zip(firsts, lasts, strict=True))
