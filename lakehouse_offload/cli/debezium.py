@@ -59,7 +59,7 @@ class Envelopes:
             raise InvalidInputError(f"the op is {op!r:.40}, and {side!r} holds no row")
         types = _fields(_fields(item.get("schema")).get(side))
         # A delete's other columns hold placeholders, unless the database logs whole old rows.
-        wanted = [*self.key, self.sequence] if side == "before" else given
+        wanted = [*self.key, *filter(None, [self.sequence])] if side == "before" else given
         row = {n: self._value(n, given[n], types.get(n, {})) for n in wanted if n in given}
         if self.sequence and (found := self._sequence(payload, self.sequence)) is not None:
             row[self.sequence] = found

@@ -3,12 +3,10 @@
 import io
 import json
 import os
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -43,18 +41,13 @@ class EventReader:
     def read(self, name: str) -> Iterator[Events]:
         """Read a file, or for `-` the standard input. What comes before a bad line is yielded."""
         try:
-            with ExitStack() as stack:
-                if name == "-":
-                    file = io.BufferedReader(cast(io.RawIOBase, sys.stdin.buffer))
-                    stack.callback(file.detach)
-                else:
-                    file = stack.enter_context(open(os.path.expanduser(name), "rb"))
+            is_file = name != "-"
+            with open(os.path.expanduser(name) if is_file else 0, "rb", closefd=is_file) as file:
                 if (start := file.peek(4)[:4]) == b"PAR1":
                     yield from self._parquet(file if file.seekable() else io.BytesIO(file.read()))
                     return
-                text = io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape")
-                stack.callback(text.detach)
-                yield from self._batched(_json_lines(text), "line")
+                with io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape") as text:
+                    yield from self._batched(_json_lines(text), "line")
         except (OSError, UnicodeError, pa.ArrowException) as error:
             cause = getattr(error, "strerror", None) or error
             raise InvalidInputError(f"cannot read {name}: {cause}") from error
@@ -110,7 +103,9 @@ def _json_lines(text: Iterable[str]) -> Iterator[tuple[int, Any, int]]:
             try:
                 item = decode(line)
             except (ValueError, RecursionError) as error:
-                where = f"column {error.colno}: {error.msg}" if hasattr(error, "colno") else error
+                where = str(error)
+                if isinstance(error, json.JSONDecodeError):
+                    where = f"column {error.colno}: {error.msg}"
                 cause = f"{where}; each line must be one whole JSON object"
                 raise BadLineError("line", number, cause) from error
             yield number, item, len(line)

@@ -10,7 +10,7 @@ import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -42,7 +42,7 @@ _EXACT_TYPES: dict[int, tuple[type, ...]] = {
 _REFUSED = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
-GivenRows = pa.Table | Sequence[Mapping[str, Any]]
+GivenRows: TypeAlias = pa.Table | Sequence[Mapping[str, Any]]
 
 
 def key_batch(keys: GivenRows, columns: Sequence[Column]) -> pa.RecordBatch:
@@ -59,8 +59,8 @@ def key_batch(keys: GivenRows, columns: Sequence[Column]) -> pa.RecordBatch:
             raise InvalidInputError(
                 f"a key is a dict of just the columns {names}; this one has {list(key)}"
             )
-        if any(value is None for value in key.values()):
-            name = next(name for name in names if key[name] is None)
+    for name in names:
+        if type(None) in {type(key[name]) for key in keys}:
             raise InvalidInputError(f"the key column {name!r} cannot be null")
     return values_batch(keys, columns, names)
 
@@ -99,7 +99,7 @@ def as_rows(rows: Any) -> GivenRows:
         return [rows]
     if isinstance(rows, list | tuple):
         for row in rows:
-            if not isinstance(row, Mapping):
+            if type(row) is not dict and not isinstance(row, Mapping):
                 raise InvalidInputError(
                     f"give each row or key as a dict by column, which {row!r:.80} is not"
                 )

@@ -13,7 +13,7 @@ from lakehouse_offload.errors import InvalidInputError, OffloadError, Unsupporte
 from lakehouse_offload.formats.operations import LiveTableOperations
 from lakehouse_offload.model.columns import Column
 from lakehouse_offload.rows.events import ApplyReport, changes_of
-from lakehouse_offload.rows.inputs import GivenRows, as_keys, as_rows
+from lakehouse_offload.rows.inputs import as_keys, as_rows
 from lakehouse_offload.rows.status import pending_seconds
 from lakehouse_offload.rows.version import TableVersion, winners
 from lakehouse_offload.rowstore.definition import CONCURRENT_MS, Committed
@@ -72,7 +72,7 @@ class Rows:
     @overload
     def get(self, key: Mapping[str, Any]) -> dict[str, Any] | None: ...
     @overload
-    def get(self, key: GivenRows) -> list[dict[str, Any] | None]: ...
+    def get(self, key: Sequence[Mapping[str, Any]]) -> list[dict[str, Any] | None]: ...
     def get(self, key: Any) -> Any:
         """Return the row with this key as a dict, or None if there is none.
 
@@ -190,7 +190,7 @@ class Rows:
             is_fresh = time.monotonic() - self._loaded_by < _READ_FRESH_SECONDS
             keys = version.encoded_keys(given)
             records = version.objects.records(distinct := list(dict.fromkeys(keys)))
-            if not is_fresh or sum(map(version.is_pending, records.values())) < len(distinct):
+            if not is_fresh or len(version.pending(records)) < len(distinct):
                 version = self._later(version)
             rows = version.current_rows(distinct, records)
             return version.decoded([rows[k] for k in keys if k in rows]), [k in rows for k in keys]
@@ -221,6 +221,7 @@ class Rows:
         needing_base: set[bytes] = set()
         while stalls < _MOST_ATTEMPTS:
             undo(version.committed)
+            changes = version.beating_committed(changes, "NotOlder")
             changes = self._with_bases(version, changes, needing_base)
             refused = version.objects.put(changes, "NotOlder", version.flushed, is_trial)
             if deleted := [key for key, why in refused.items() if why == "Deleted"]:
@@ -251,7 +252,7 @@ class Rows:
                 base=rows[change.key],
                 overruled_ms=verdicts[change.key].written_ms if change.key in verdicts else None,
             )
-            for change in version.beating_committed(needy, "NotOlder")
+            for change in needy
         ]
         return based + [change for change in changes if change.key not in rows]
 

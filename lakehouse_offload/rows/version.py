@@ -109,11 +109,12 @@ class TableVersion:
     ) -> dict[bytes, bytes]:
         """Return the rows that distinct keys have, given their records. Those must have been read
         before this version was loaded, so that it holds whatever the objects had dropped."""
-        rows, absent = {}, []
-        for key in keys:
-            if not ((record := records.get(key)) and self.is_pending(record)):
-                absent.append(key)
-            elif (lost := self.verdicts.get(key)) and lost.written_ms == record.written_ms:
+        rows: dict[bytes, bytes] = {}
+        pending = self.pending(records)
+        absent = [key for key in keys if key not in pending]
+        verdicts = self.verdicts if pending else {}
+        for key, record in pending.items():
+            if key in verdicts and (lost := verdicts[key]).written_ms == record.written_ms:
                 rows.update((key, row) for row in lost.rows[:1])
             elif record.values is not None:
                 rows[key] = record.values
@@ -126,11 +127,11 @@ class TableVersion:
             rows.update((key, several[0]) for key, several in found.items())
         return rows
 
-    def is_pending(self, record: Record) -> bool:
-        restores = self.committed.restores
-        return record.epoch > self.flushed and not (
-            restores and any(one.undoes(record.written_ms, record.header) for one in restores)
-        )
+    def pending(self, records: Mapping[bytes, Record]) -> dict[bytes, Record]:
+        found = {key: record for key, record in records.items() if record.epoch > self.flushed}
+        for restore in self.committed.restores:
+            found = {k: r for k, r in found.items() if not restore.undoes(r.written_ms, r.header)}
+        return found
 
     def beating_committed(self, changes: list[RowChange], order: Order) -> list[RowChange]:
         """Leave out the changes that lose to their key's committed row, by its sequence.

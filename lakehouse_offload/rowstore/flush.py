@@ -85,9 +85,10 @@ def flush(
         except _OutdatedError:
             continue
         objects.write_all(RowWrite.trim(epoch))
-        if report.rows_overruled:
+        if job.verdicts:  # They may hold the keys of erased rows, which must not stay behind.
             with suppress(OffloadError):
-                mark_compared(latest, {})  # The keys of erased rows must not stay behind.
+                mark_compared(latest, {})
+                objects.compact_history()
         return report
     raise AssertionError("commit_attempts ends by raising")
 
@@ -135,7 +136,8 @@ class _Flush:
         self._marker = objects.definition.marker, epoch
         self._key = key_columns(objects.definition, writer.source)
         self._written_ms = dict(selection.written_ms)
-        self._theirs = overruling_rows(overruled(latest, selection.headers), self._written_ms)
+        self.verdicts = overruled(latest, selection.headers)
+        self._theirs = overruling_rows(self.verdicts, self._written_ms)
         self._keys = keys_of(self._key, self._written_ms)
         self._is_pending = self._keys.predicate()
         if self._theirs:

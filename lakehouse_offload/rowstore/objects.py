@@ -219,6 +219,10 @@ class RowObjects:
             self._write(self.history_name, _native.RowWrite.create())
             self._write(self.history_name, entry)
 
+    def compact_history(self) -> None:
+        """Drop the bytes of replaced entries. An Undo of no epoch does that and nothing else."""
+        self._write(self.history_name, _native.RowWrite.undo(0, time.time_ns() // 10**6, 0))
+
     def usage(self) -> list[tuple[int, int]]:
         """Return the size and the time of the last write of each object that exists."""
 

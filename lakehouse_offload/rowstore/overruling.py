@@ -26,6 +26,7 @@ from lakehouse_offload.rowstore.objects import RowObjects
 from lakehouse_offload.rowstore.selection import Selection, pending_since_ms
 
 _ENTRY = "compared"
+_CACHED_KEYS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ class Overruled:
 Verdicts = Mapping[bytes, Overruled]
 
 _lock = fork_safe_lock()
-_known: LRUCache[tuple[str, int | None], Verdicts] = LRUCache(256)
+_known: LRUCache[tuple[str, int | None], Verdicts] = LRUCache(
+    _CACHED_KEYS, lambda verdicts: min(len(verdicts) + 256, _CACHED_KEYS)
+)
 
 
 def current_selection(

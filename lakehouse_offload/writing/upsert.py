@@ -108,7 +108,7 @@ def _hits(
 ) -> dict[FileTask, _Hits]:
     bounds = keys.bounds()
     tasks = [file.task for file in candidate_files(source, bounds)]
-    if keys.are_listed:  # Few files hold a few keys, and the OSDs can tell which.
+    if keys.are_listed and len(tasks) > 1:  # Few files hold a few keys; the OSDs can tell which.
         tasks = list(count_matches(source, tasks, bounds, settings=settings))
     sizes: Counter[int] = Counter()
 

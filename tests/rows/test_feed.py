@@ -55,7 +55,8 @@ def test_the_highest_sequence_wins_in_every_call(lake, mirror):
 
     assert applied(event("u", "a", 9), event("u", "b", -5), event("c", "c", 3)) == (2, 0, 1)
     mirror.upsert([{"id": "a", "n": 1, "lsn": 9}, {"id": "c", "n": 1, "lsn": 3}])
-    mirror.update({"id": "a"}, {"n": 2, "lsn": 8})
+    for changes in ({"n": 2, "lsn": 8}, {"n": 0}, {"n": 2, "lsn": 9}):
+        mirror.update({"id": "a"}, changes)
     mirror.update({"id": "b"}, {"n": 2})
     assert applied(event("u", "b", -6), event("u", "b", -5)) == (0, 0, 2)
     assert [row["n"] for row in mirror.get([{"id": key} for key in "abc"])] == [0, 2, 1]

@@ -176,7 +176,7 @@ class DeltaWriter(TableWriter):
         feed = copy.copy(self)
         feed.store, feed.data_folder = self.store, f"{self.data_folder}/_change_data"
         feed.source = copy.copy(self.source)
-        feed.source.columns = [*self.source.columns, _CHANGE_TYPE]
+        feed.source.columns = (*self.source.columns, _CHANGE_TYPE)
         batches = (
             rows.append_column(_CHANGE_TYPE.field, pa.array(kinds, pa.string()))
             for rows, kinds in changes
