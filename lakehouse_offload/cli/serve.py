@@ -10,14 +10,14 @@ import socket
 import ssl
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 import click
 import pyarrow as pa
 
-from lakehouse_offload.cli.options import connection_options
+from lakehouse_offload.cli.options import Command, connection_options
 from lakehouse_offload.cli.output import print_line
 from lakehouse_offload.cli.tables import caller_properties
 from lakehouse_offload.errors import InvalidInputError
@@ -53,7 +53,7 @@ def _size(_: click.Context, __: click.Parameter, text: str) -> int:
     return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
 
 
-def _size_option(name: str, field: str, text: str) -> Any:
+def _size_option(name: str, field: str, text: str) -> Callable[[Command], Command]:
     default = f"{getattr(_DEFAULTS, field) >> 20}M"
     return click.option(name, field, metavar="SIZE", default=default, callback=_size, help=text)
 
@@ -89,6 +89,7 @@ def _size_option(name: str, field: str, text: str) -> Any:
     help="Files that are scanned at once.",
 )
 @_size_option("--max-request", "request_bytes", "The largest request, with its filter and deletes.")
+@_size_option("--buffers", "buffer_bytes", "Memory for requests, and replies not yet taken.")
 @click.option(
     "--drain-seconds",
     type=click.FloatRange(0),

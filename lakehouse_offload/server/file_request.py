@@ -28,10 +28,17 @@ Reply = tuple[Fields, bytes]
 
 class FileRequest:
     def __init__(
-        self, supply: Supply, pool: WorkerPool, threads: Executor, window: Callable[[], int]
+        self,
+        supply: Supply,
+        pool: WorkerPool,
+        threads: Executor,
+        window: Callable[[], int],
+        hold: Callable[[int], None],
     ) -> None:
-        """`window` says how many jobs the request may have under way."""
+        """`window` says how many jobs the request may have under way. `hold` is told of the bytes
+        of each reply as it comes and as it goes, and raises if there is no room."""
         self._supply, self._pool, self._threads, self._window = supply, pool, threads, window
+        self._hold = hold
         self._ahead: deque[Future[Reply]] = deque()
 
     def replies(self, insists: bool, only_plans: bool) -> Iterator[Reply]:
@@ -43,10 +50,8 @@ class FileRequest:
         if only_plans:
             plan["groups"] = [[*group, ""] for job in plan["jobs"] for group in job]
             plan["jobs"], plan["rows"], body = [], 0, b""
+        # The plan leaves with the first rows, because the client opens its next file when it does.
         held = [(plan, body)]
-        if not plan["merges"]:
-            yield _joined(held)
-            held = []
         sent = stored = rows = 0
         status = "done"
         for fields, body in self._scanned(plan):
@@ -61,7 +66,7 @@ class FileRequest:
             if plan["merges"] and _decoded_bytes(held) >= _MERGED_BYTES:
                 held = [(yield from self._merged(held))]
             if not plan["merges"] or (len(held) == 1 and 2 * _decoded_bytes(held) >= _MERGED_BYTES):
-                sent += len(held[0][1])
+                sent += len(held[-1][1])
                 yield _joined(held)
                 held = []
             if plan["limit"] is not None and rows >= plan["limit"]:
@@ -98,6 +103,7 @@ class FileRequest:
                 seed = body
             finished += 1
             yield fields, body
+            self._hold(-len(body))
         if self._supply.failure:
             raise self._supply.failure
 
@@ -134,6 +140,8 @@ class FileRequest:
             if fields["error"] == "UnsupportedError":
                 raise UnavailableError("a server does not support the scan", "see the server's log")
             raise NotOffloadableError("a server could not scan the file", "see the server's log")
+        if job["job"] == "scan":
+            self._hold(len(body))
         return fields, body
 
 

@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import urllib3
@@ -66,12 +66,22 @@ class Gateway:
         raise _gateway_failed()
 
 
+class Claim(NamedTuple):
+    """A signed GET that is fit to be tried. Its text is a secret."""
+
+    target: str
+    headers: dict[str, str]
+    location: str
+    caller: str
+    """An access key's name; empty for an anonymous caller."""
+
+
 class GatewayObject(StoredFile):
     """One version of an object, which the gateway has just let this signature read."""
 
-    def __init__(self, gateway: Gateway, url: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, gateway: Gateway, claim: Claim) -> None:
         self._gateway = gateway
-        self._target, self._headers, self.location, self.caller = _checked(url, headers)
+        self._target, self._headers, self.location, self.caller = claim
         response = gateway.get(self._target, {**self._headers, "range": f"bytes=-{_TAIL_BYTES}"})
         found = response.headers
         sizes = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", found.get("content-range", ""))
@@ -109,8 +119,7 @@ class GatewayObject(StoredFile):
         return b"".join(self.pieces(offset, length))
 
 
-def _checked(url: str, given: Mapping[str, str]) -> tuple[str, dict[str, str], str, str]:
-    """Return the request's target and headers, the object's location and the caller's key."""
+def claim_of(url: str, given: Mapping[str, str]) -> Claim:
     refusal = NotOffloadableError("a server takes only the signature of a plain GET of an object")
     headers = {name.lower(): value for name, value in given.items()}
     text = "".join([url, *headers.values()])
@@ -146,7 +155,7 @@ def _checked(url: str, given: Mapping[str, str]) -> tuple[str, dict[str, str], s
     # The signature covers the name by which the caller knows the gateway. It is only passed on.
     headers["host"] = host_of(url)
     target = f"{parts.path}?{parts.query}" if parts.query else parts.path
-    return target, headers, f"s3://{bucket}/{key}", caller
+    return Claim(target, headers, f"s3://{bucket}/{key}", caller)
 
 
 def _body(response: Any, length: int) -> Iterator[bytes]:

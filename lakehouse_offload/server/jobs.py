@@ -6,7 +6,8 @@ Any worker may get any job. Each returns the fields of a `more` reply, and its b
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import cast
+from functools import partial
+from typing import NamedTuple, cast
 
 import pyarrow as pa
 
@@ -35,15 +36,21 @@ _HERE = Settings(mode="never")
 # A job has row groups up to these sizes, and stops early when its reply passes the next two.
 _JOB_BYTES = 8 << 20
 _JOB_GROUPS = 64
-REPLY_BYTES = 8 << 20
-DECODED_REPLY_BYTES = 64 << 20
+_REPLY_BYTES = 8 << 20
+_DECODED_REPLY_BYTES = 64 << 20
 _FRAME_BYTES = 1 << 20
 # Replies pack worse than Parquet, and cost the server more than the client saves. Past this share
 # of the stored bytes, the client does better to read them itself.
 _WORTHWHILE_SHARE = 0.35
 
-Step = tuple[Sequence[pa.RecordBatch], int | None]
-"""Some batches of a row group, and the first row that is then not accounted for, if any."""
+
+class Step(NamedTuple):
+    """Some of a row group's result."""
+
+    batches: Sequence[pa.RecordBatch]
+    next_row: int | None
+    """The first row that is not yet accounted for, if there is one."""
+    place: str
 
 
 class Jobs:
@@ -97,11 +104,12 @@ class Jobs:
             whole = self._file.route.parquet.row_groups[number]
             if (group := self._groups.get(number)) and group.residual.lookups:
                 group = self._file.narrow(group, self._stored.read)
-            next_row, place = None, ""
-            for (batches, next_row), place in self._steps(group, first_row) if group else ():  # noqa: B007
-                reply.add(batches)
+            step = Step([], None, "")
+            for step in self._steps(group, first_row) if group else ():
+                reply.add(step.batches)
                 if reply.is_full:
                     break
+            _, next_row, place = step
             end = whole.row_count if next_row is None else next_row
             reply.cover(whole.first_row + first_row, whole.first_row + end)
             if next_row is not None:
@@ -156,42 +164,37 @@ class Jobs:
         share = sum(pa.record_batch(one).num_rows for one in found) / sample.live_rows
         return is_over(lambda group: group.live_rows * (share if group.residual.conjuncts else 1))
 
-    def _steps(self, group: RowGroupScan, first_row: int) -> Iterator[tuple[Step, str]]:
-        """Prefer the cache, then the OSD's class, then the gateway."""
-        row: int | None = first_row
-        ways = [(self._here, True)]
+    def _steps(self, group: RowGroupScan, row: int) -> Iterator[Step]:
+        """Prefer the cache, then the OSD's class, then the gateway. Each goes on from the last."""
         if self._has_osds and self._file.route.parquet.native.object_size:
-            ways = [(self._here, False), (self._in_osd, True), *ways]
-        for way, may_read in ways:
-            with suppress(NotCachedError, NotOffloadableError):
-                assert row is not None
-                for step in way(group, row, may_read):
-                    (_, row), _ = step
-                    yield step
-                    if row is None:
-                        return
-        raise NotOffloadableError("the row group could not be read")
+            for way in (partial(self._here, may_read=False), self._in_osd):
+                with suppress(NotCachedError, NotOffloadableError):
+                    for step in way(group, row):
+                        yield step
+                        if step.next_row is None:
+                            return
+                        row = step.next_row
+        yield from self._here(group, row, may_read=True)
 
-    def _here(self, group: RowGroupScan, row: int, may_read: bool) -> Iterator[tuple[Step, str]]:
+    def _here(self, group: RowGroupScan, row: int, may_read: bool) -> Iterator[Step]:
         limit = self._scan.limit
         # A limit is likely met by the first pages, so whole chunks are not fetched for it.
         read = ChunkReader(self._stored, may_read, fills=may_read and limit is None)
         scan = group.run(read, first_row=row, end_row=group.row_count, limit=limit)
         for batch in scan:
-            step = [pa.record_batch(batch)], scan.next_row
-            yield step, "gateway" if read.has_read else "cache"
-        yield ([], None), "gateway" if read.has_read else "cache"
+            yield Step([pa.record_batch(batch)], scan.next_row, read.place)
+        yield Step([], None, read.place)
 
-    def _in_osd(self, group: RowGroupScan, row: int, _: bool) -> Iterator[tuple[Step, str]]:
+    def _in_osd(self, group: RowGroupScan, row: int) -> Iterator[Step]:
         relay = _Relay(self._channel, group)
         if (shift := relay.shift()) is None or group.request_bytes > _native.MAX_REQUEST_BYTES:
             return
         next_row: int | None = row
         while next_row is not None:
-            request = group.encode(shift, next_row, self._scan.limit, REPLY_BYTES, "Lz4")
+            request = group.encode(shift, next_row, self._scan.limit, _REPLY_BYTES, "Lz4")
             answer = call_scan(cast(Connection, relay), ObjectName("", "", ""), request, 0)
             next_row = answer.next_row
-            yield (list(as_batches(answer.batches)), next_row), "osd"
+            yield Step(list(as_batches(answer.batches)), next_row, "osd")
 
 
 class _Relay:
@@ -220,7 +223,7 @@ class _Reply:
 
     @property
     def is_full(self) -> bool:
-        return self._size >= REPLY_BYTES or self._decoded_bytes >= DECODED_REPLY_BYTES
+        return self._size >= _REPLY_BYTES or self._decoded_bytes >= _DECODED_REPLY_BYTES
 
     def add(self, batches: Sequence[pa.RecordBatch]) -> None:
         for batch in batches:
@@ -253,7 +256,7 @@ def _of_partials(first: Aggregation) -> Aggregation:
     columns = columns_by_name(pa.field(str(at), kind) for at, kind in enumerate(first.schema.types))
     read = [ColumnRef(column.type, (column.name,)) for column in columns]
     measures = [
-        Measure("Sum" if one.function in ("Rows", "Count") else one.function, partial, one.type)
-        for one, partial in zip(first.measures, read[len(first.keys) :], strict=True)
+        Measure("Sum" if one.function in ("Rows", "Count") else one.function, column, one.type)
+        for one, column in zip(first.measures, read[len(first.keys) :], strict=True)
     ]
     return Aggregation(columns, read[: len(first.keys)], measures)

@@ -2,8 +2,7 @@
 
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from lakehouse_offload.scan.run.policy import usable_cores
@@ -11,6 +10,9 @@ from lakehouse_offload.scan.run.servers import UnavailableError
 
 # A caller who has taken no reply for this long gives up its place to one who needs it.
 _STALLED_SECONDS = 30
+_SHARED = 0.75
+# Small replies are what the server is for, and are never thrown away.
+_UNCHECKED_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -19,8 +21,10 @@ class Limits:
     """More than there are processors, because a worker waits while the gateway reads."""
     worker_bytes: int = 1 << 30
     cache_bytes: int = 1 << 30
-    requests: int = 128
+    requests: int = 512
     request_bytes: int = 64 << 20
+    buffer_bytes: int = 1 << 30
+    """For running requests, and replies that their callers have yet to take."""
 
 
 @dataclass(eq=False)
@@ -29,13 +33,16 @@ class Place:
 
     size_bytes: int
     caller: str | None = None
-    """None until the gateway has accepted its signature."""
+    """None until the gateway has accepted its signature: no caller may use another's share."""
     stalled_since: float | None = None
     evict: Callable[[], None] = lambda: None
 
 
 class Admission:
-    """Refuses at once what would pass a limit. A refusal has no remedy: trying again is enough."""
+    """Refuses at once what would pass a limit.
+
+    Callers divide three quarters of the places and of the memory evenly, so a newcomer finds room.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self.is_draining = False
@@ -51,20 +58,31 @@ class Admission:
             if self.is_draining:
                 raise UnavailableError("a server is stopping", "wait until it has restarted")
             self._evict_stalled()
-            held = size_bytes + sum(place.size_bytes for place in self._places)
-            if len(self) >= self._limits.requests or held > 4 * self._limits.request_bytes:
-                raise UnavailableError("the servers were busy")
+            if len(self) >= self._limits.requests or not self._has_room(size_bytes):
+                raise _busy()
             self._places.add(place := Place(size_bytes))
             return place
 
-    def identify(self, place: Place, caller: str) -> None:
-        """Callers divide three quarters of the places evenly, so a newcomer always finds one."""
+    def require_share(self, caller: str) -> None:
         with self._changed:
-            held = Counter(other.caller for other in self._places if other.caller is not None)
-            share = 3 * self._limits.requests // 4 // len({*held, caller})
-            if held[caller] >= max(share, 1):
-                raise UnavailableError("the servers were busy")
+            places, callers = self._places_of(caller)
+            if len(places) >= max(int(_SHARED * self._limits.requests / callers), 1):
+                raise _busy()
+
+    def identify(self, place: Place, caller: str) -> None:
+        with self._changed:
+            self.require_share(caller)
             place.caller = caller
+
+    def hold(self, place: Place, size_bytes: int) -> None:
+        """Account for a reply, or with a negative size for one that has left."""
+        with self._changed:
+            if size_bytes > _UNCHECKED_BYTES:
+                places, callers = self._places_of(place.caller)
+                is_over = _bytes_of(places) > _SHARED * self._limits.buffer_bytes / callers
+                if is_over or not self._has_room(size_bytes):
+                    raise _busy()
+            place.size_bytes += size_bytes
 
     def leave(self, place: Place) -> None:
         with self._changed:
@@ -83,3 +101,20 @@ class Admission:
             if (since := place.stalled_since) is not None and since < long_ago:
                 self._places.discard(place)
                 place.evict()
+
+    def _has_room(self, size_bytes: int) -> bool:
+        return _bytes_of(self._places) + size_bytes <= self._limits.buffer_bytes
+
+    def _places_of(self, caller: str | None) -> tuple[list[Place], int]:
+        """Return them with the number of callers."""
+        callers = {place.caller for place in self._places if place.caller is not None} | {caller}
+        return [place for place in self._places if place.caller == caller], len(callers)
+
+
+def _bytes_of(places: Iterable[Place]) -> int:
+    return sum(place.size_bytes for place in places)
+
+
+def _busy() -> UnavailableError:
+    """It has no remedy, which tells the client that trying again is enough."""
+    return UnavailableError("the servers were busy")

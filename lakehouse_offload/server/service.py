@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -23,7 +24,7 @@ from lakehouse_offload.scan.run.server_protocol import (
 from lakehouse_offload.scan.run.servers import UnavailableError
 from lakehouse_offload.server.cache import Cache
 from lakehouse_offload.server.file_request import FileRequest, Reply
-from lakehouse_offload.server.gateway import Gateway, GatewayObject
+from lakehouse_offload.server.gateway import Gateway, GatewayObject, claim_of
 from lakehouse_offload.server.limits import Admission, Limits, Place
 from lakehouse_offload.server.metrics import REQUEST_SECONDS, REQUESTS, SENT_BYTES
 from lakehouse_offload.server.pending_rows import read_rows
@@ -134,7 +135,10 @@ class ScanServer(flight.FlightServerBase):  # type: ignore[misc]
             raise UnavailableError("a server is of another release", _SAME_RELEASE)
 
         def authorised() -> GatewayObject:
-            file = GatewayObject(self._gateway, fields["url"], fields["headers"])
+            claim = claim_of(fields["url"], fields["headers"])
+            # A refusal must not cost the gateway a request.
+            self.admission.require_share(claim.caller)
+            file = GatewayObject(self._gateway, claim)
             self.admission.identify(place, file.caller)
             return file
 
@@ -148,7 +152,8 @@ class ScanServer(flight.FlightServerBase):  # type: ignore[misc]
                 "check that s3.endpoint and the server's gateway are the same store",
             )
         supply = Supply(file, bytes(body), next(self._numbers), self._cache, self._osds)
-        request = FileRequest(supply, self._pool, self._threads, self._window)
+        hold = partial(self.admission.hold, place)
+        request = FileRequest(supply, self._pool, self._threads, self._window, hold)
         place.evict = request.stop
         yield from request.replies(bool(fields["insists"]), fields["operation"] == "plan")
 

@@ -46,14 +46,14 @@ class ChunkReader:
     """The kernel's input for one row group."""
 
     def __init__(self, file: SuppliedFile, may_read: bool, fills: bool) -> None:
-        self.has_read = False
+        self.place = "cache"
         self._file, self._may_read, self._fills = file, may_read, fills
         self._room = _MAX_FILLED_BYTES
 
     def __call__(self, offset: int, length: int) -> bytes:
         if not self._may_read:
             raise NotCachedError
-        self.has_read = True
+        self.place = "gateway"
         (data,) = self._file.parts(offset, [length])
         return data
 
@@ -83,7 +83,7 @@ class ChunkReader:
     def _fill(
         self, chunks: Sequence[_native.Chunk], empty: dict[int, int], filled: list[int]
     ) -> None:
-        self.has_read = True
+        self.place = "gateway"
         runs: list[tuple[int, list[int], list[int]]] = []
         end = -1
         for at in sorted(empty, key=lambda at: chunks[at].offset):

@@ -2,7 +2,7 @@
 
 import errno
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import cached_property
 
@@ -52,7 +52,7 @@ class Supply:
     def __init__(
         self, file: GatewayObject, scan: bytes, number: int, cache: Cache, osds: Osds
     ) -> None:
-        self.file, self.number = file, number
+        self.file, self.number, self._began = file, number, time.monotonic()
         self.failure: NotOffloadableError | None = None
         """Once it is set, workers get no more bytes."""
         self._scan, self._cache, self._osds = scan, cache, osds
@@ -85,7 +85,7 @@ class Supply:
         if min(offset, *lengths) < 0 or offset + total > self.file.size:
             raise ValueError("a read outside the object")
         at_hand = memoryview(b"")
-        with closing(self._pieces(offset, total, keep)) as pieces:  # type: ignore[type-var]
+        with closing(self._pieces(offset, total, keep)) as pieces:
             for length in lengths:
                 while length:
                     at_hand = at_hand or memoryview(next(pieces, None) or bytes(1 << 16))
@@ -97,7 +97,7 @@ class Supply:
                 if has_failed:
                     return
 
-    def _pieces(self, offset: int, length: int, keep: bool) -> Iterator[bytes]:
+    def _pieces(self, offset: int, length: int, keep: bool) -> Generator[bytes, None, None]:
         if self.failure:
             return
         try:
@@ -106,9 +106,9 @@ class Supply:
                 yield from self.file.pieces(offset, length)
                 return
             key = self.file.identity, offset, length, "stored"
-            if not isinstance(data := self._cache.get(key, self.number), bytes):
+            if not isinstance(data := self._cache.get(key, self._began), bytes):
                 data = b"".join(self.file.pieces(offset, length))
-                self._cache.put(key, data, self.number)
+                self._cache.put(key, data, self._began)
             yield data
         except NotOffloadableError as error:
             self.failure = error
@@ -118,12 +118,14 @@ class Supply:
         if len(chunks) > MAX_DESCRIPTORS:
             raise ValueError("too many chunks")
         keys = [(self.file.identity, int(offset), int(length)) for offset, length in chunks]
-        found = [self._cache.get(key, self.number) for key in keys]
+        found = [self._cache.get(key, self._began) for key in keys]
         empty: dict[int, SharedBytes] = {}
         promised = 0
         for at, key in enumerate(keys):
             is_wanted = fills and found[at] is None and key[2] <= _MAX_CHUNK_BYTES
-            if is_wanted and self._cache.would_keep(key, promised + _LIKELY_EXPANSION * key[2]):
+            if is_wanted and self._cache.would_keep(
+                key, promised + _LIKELY_EXPANSION * key[2], self._began
+            ):
                 empty[at] = SharedBytes()
                 promised += key[2]
         if empty:
@@ -133,7 +135,7 @@ class Supply:
             for at in message.fields["filled"]:
                 found[at] = chunk = empty.pop(at)
                 chunk.seal()
-                self._cache.put(keys[at], chunk, self.number)
+                self._cache.put(keys[at], chunk, self._began)
         shared = {at: one for at, one in enumerate(found) if isinstance(one, SharedBytes)}
         sizes = [[at, len(one)] for at, one in shared.items()]
         channel.send({"sizes": sizes}, b"", [one.descriptor for one in shared.values()])

@@ -19,6 +19,7 @@ from lakehouse_offload.storage.s3_access import S3Access, is_s3, split_s3
 # As long as S3 accepts any signed request, which allows for clocks that differ.
 _LIFE_SECONDS = 900
 _CREDENTIALS_SECONDS = 60
+_KEY_VARIABLES = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,11 @@ def _sign(access: S3Access, location: str) -> SignedGet:
         )
     if access.access_key and access.secret_key:
         keys = access.access_key, access.secret_key, access.session_token
+    elif not access.profile and all(map(os.environ.get, _KEY_VARIABLES)):
+        key, secret = (os.environ[name] for name in _KEY_VARIABLES)
+        keys = key, secret, os.environ.get("AWS_SESSION_TOKEN")
     else:
-        keys = _ambient_keys(access.profile, os.environ.get("AWS_ACCESS_KEY_ID"))
+        keys = _configured_keys(access.profile)
     return SignedGet(_presigned(url, access.region or "us-east-1", *keys))
 
 
@@ -127,9 +131,7 @@ def _url(access: S3Access, location: str) -> str:
 
 
 @ttl_cache(ttl=_CREDENTIALS_SECONDS)
-def _ambient_keys(
-    profile: str | None, _key_in_environment: str | None
-) -> tuple[str, str, str | None]:
+def _configured_keys(profile: str | None) -> tuple[str, str, str | None]:
     import botocore.exceptions
     import botocore.session
 

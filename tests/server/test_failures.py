@@ -37,6 +37,12 @@ def large(upload):
     return rows, upload(rows, row_group_size=500_000, compression="none", use_dictionary=False)
 
 
+@pytest.fixture(scope="module")
+def many_groups(rows, upload):
+    """More of them than one reply covers."""
+    return upload(rows[:7000], row_group_size=100)
+
+
 @pytest.fixture
 def nobody():
     with socket.socket() as bound:
@@ -92,7 +98,7 @@ def test_a_server_that_ends_or_freezes_in_mid_stream(cluster, server, large, mon
 
 
 @pytest.mark.filterwarnings("ignore::lakehouse_offload.errors.OffloadWarning")
-@pytest.mark.parametrize("kept", [1, 2])
+@pytest.mark.parametrize("kept", [0, 1])
 @pytest.mark.parametrize(
     "query",
     [
@@ -102,7 +108,9 @@ def test_a_server_that_ends_or_freezes_in_mid_stream(cluster, server, large, mon
         "select id from t order by x limit 3",
     ],
 )
-def test_the_client_finishes_what_a_server_began(server, rows, upload, monkeypatch, query, kept):
+def test_the_client_finishes_what_a_server_began(
+    server, rows, many_groups, monkeypatch, query, kept
+):
     real, calls = servers.call, []
 
     def cut_short(*arguments):
@@ -114,14 +122,12 @@ def test_the_client_finishes_what_a_server_began(server, rows, upload, monkeypat
         raise servers.unreachable()
 
     monkeypatch.setattr(servers, "call", cut_short)
-    rows = rows[:20_000]
+    rows = rows[:7000]
     with lo.profile() as profile:
-        found = lo.sql(
-            query, t=lo.open_parquet(upload(rows, row_group_size=200), server.properties)
-        )
+        found = lo.sql(query, t=lo.open_parquet(many_groups, server.properties))
     assert_same_rows(found, duckdb.connect().register("t", rows).sql(query).to_arrow_table())
     if "x < 0.01" in query:
-        assert (profile.row_groups_served > 0, profile.row_groups_local > 0) == (kept > 1, True)
+        assert (profile.row_groups_served > 0, profile.row_groups_local > 0) == (kept > 0, True)
 
 
 def test_workers_are_confined_and_replaced(server, gateway, rows, file, upload):

@@ -16,8 +16,8 @@ def scan():
     """Scan a table through a cache of ten chunks, and return the number of hits."""
     cache, requests = Cache(10 * 4096), itertools.count()
 
-    def scan(table, chunks, repeats=1):
-        now, hits = next(requests), 0
+    def scan(table, chunks, repeats=1, later=0):
+        now, hits = next(requests) + later, 0
         for key in [(table, number) for number in range(chunks)] * repeats:
             if cache.get(key, now):
                 hits += 1
@@ -42,6 +42,11 @@ def test_a_table_larger_than_the_cache_keeps_a_part_there(scan):
 def test_what_is_read_again_replaces_what_no_longer_is(scan):
     scan("old", 10)
     assert [scan("new", 10) for _ in range(3)] == [0, 0, 10]
+
+
+def test_what_nobody_uses_gives_way_at_once(scan):
+    scan("old", 10)
+    assert [scan("new", 10, later=7200) for _ in range(2)] == [0, 10]
 
 
 def test_callers_share_the_places():
@@ -73,3 +78,18 @@ def test_a_caller_who_stopped_reading_loses_its_place():
     place.stalled_since, place.evict = float("-inf"), lambda: evicted.append(place)
     admission.enter(0)
     assert evicted == [place]
+
+
+def test_callers_share_the_memory_for_replies():
+    admission = Admission(Limits(buffer_bytes=9 << 20))
+    greedy, late = admission.enter(0), admission.enter(0)
+    admission.identify(greedy, "greedy")
+    admission.hold(greedy, 7 << 20)
+    with pytest.raises(UnavailableError):
+        admission.hold(greedy, 1 << 20)
+    admission.identify(late, "late")
+    admission.hold(late, 2 << 20)
+    with pytest.raises(UnavailableError):
+        admission.hold(late, 1 << 20)
+    admission.hold(greedy, -7 << 20)
+    admission.hold(late, 1 << 20)

@@ -42,6 +42,8 @@ _PIECE_BYTES = 16 << 20
 # The compressed chunks, and the row groups, that a scan into one table has waiting at once.
 _FETCH_BYTES = 1 << 30
 _QUEUED_ROW_GROUPS = 64
+# A server keeps a place for each, besides those that are being opened.
+_QUEUED_FILES = 4
 _MOST_OPENERS = 32
 
 
@@ -215,7 +217,7 @@ class Run:
         def weigh(item: Work) -> float:
             file, group = item
             if isinstance(file, ServedFile) or not group:
-                return _BYTES_PER_CALL
+                return _BYTES_PER_CALL if streaming else _FETCH_BYTES / _QUEUED_FILES
             # Only while replies come back does the window grow, and then no chunks are held.
             chunks = 0 if runner.threads() > first_threads else group.stored_bytes
             if not streaming:

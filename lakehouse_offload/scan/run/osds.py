@@ -28,12 +28,16 @@ _LONGEST_RETRY_SECONDS = 0.05
 _SILENT_OSDS = 3
 
 
-def pauses(patience_seconds: float, stopped: threading.Event) -> Iterator[bool]:
+def pauses(
+    patience_seconds: float,
+    stopped: threading.Event,
+    longest_seconds: float = _LONGEST_RETRY_SECONDS,
+) -> Iterator[bool]:
     """Each step waits for a busy OSD or server, longer than the last, until patience runs out."""
     pause, give_up_at = _FIRST_RETRY_SECONDS, time.monotonic() + patience_seconds
     while time.monotonic() < give_up_at and not stopped.wait(pause):
         yield True
-        pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+        pause = min(2 * pause, longest_seconds)
 
 
 class OsdScheduler:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain
 
 import pyarrow as pa
@@ -23,6 +24,7 @@ from lakehouse_offload.scan.plan.routing import as_value
 from lakehouse_offload.scan.plan.serialising import encode_file_scans
 from lakehouse_offload.scan.profiling import Decision, Recorder
 from lakehouse_offload.scan.run import servers
+from lakehouse_offload.scan.run.osds import pauses
 from lakehouse_offload.scan.run.row_groups import LARGE_REQUEST, MANY_ROWS, RowGroupRunner
 from lakehouse_offload.scan.run.server_protocol import VERSION, encode_message, unpack
 from lakehouse_offload.scan.run.servers import Reply, UnavailableError
@@ -30,6 +32,7 @@ from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.signing import signed_get
 
 _BUSY_PATIENCE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 0.5
 # Up to this size a request costs a round trip and little more.
 _FREE_REQUEST_BYTES = 64 << 10
 _PLACES = {
@@ -99,7 +102,8 @@ class ServedFile:
             return
         patience = settings.timeout_seconds if insists else _BUSY_PATIENCE_SECONDS
         addresses = servers.servers_for(scan.location, settings)
-        pauses = self._runner.osds.pauses(patience)
+        wait_anew = partial(pauses, patience, self._runner.osds.stopped, _LONGEST_PAUSE_SECONDS)
+        waits = wait_anew()
         self.refusal = servers.unreachable()
         while True:
             progress, is_worth_waiting = len(self._done), False
@@ -117,10 +121,10 @@ class ServedFile:
                     return
             # A call also ends when its signature expires, or its consumer pauses for long.
             if len(self._done) > progress:
-                pauses = self._runner.osds.pauses(patience)
+                waits = wait_anew()
             elif not is_worth_waiting:
                 return
-            if not next(pauses, False):
+            if not next(waits, False):
                 return
 
     def _ask(self, address: str) -> Generator[Reply, None, NotOffloadableError | None]:
