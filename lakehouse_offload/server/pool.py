@@ -41,7 +41,7 @@ class Worker:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", f"{__package__}.worker", str(memory_bytes >> 20)],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 # It could otherwise write what it likes into the server's log.
                 stderr=subprocess.DEVNULL,

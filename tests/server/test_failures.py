@@ -102,13 +102,13 @@ def test_a_server_that_ends_or_freezes_in_mid_stream(cluster, server, large, mon
 @pytest.mark.parametrize(
     "query",
     [
-        "select id, text from t where x < 0.01",
+        "select id, text from t where x < 0.1",
         "select kind, count(*), sum(id) from t group by kind",
         "select count(*), max(id) from t where id > 700",
         "select id from t order by x limit 3",
     ],
 )
-def test_the_client_finishes_what_a_server_began(
+def test_the_client_finishes_a_duckdb_query_that_a_server_began(
     server, rows, many_groups, monkeypatch, query, kept
 ):
     real, calls = servers.call, []
@@ -126,7 +126,7 @@ def test_the_client_finishes_what_a_server_began(
     with lo.profile() as profile:
         found = lo.sql(query, t=lo.open_parquet(many_groups, server.properties))
     assert_same_rows(found, duckdb.connect().register("t", rows).sql(query).to_arrow_table())
-    if "x < 0.01" in query:
+    if "x < 0.1" in query:
         assert (profile.row_groups_served > 0, profile.row_groups_local > 0) == (kept > 0, True)
 
 
@@ -151,6 +151,17 @@ def test_workers_are_confined_and_replaced(server, gateway, rows, file, upload):
     assert dataset.to_table(filter=FEW) == rows.filter(FEW)
     assert server.metric("workers_lost_total") > lost
     assert len(server.workers()) == len(killed)
+
+
+def test_a_page_that_outgrows_a_worker_ends_only_that_worker(cluster, rows, file, upload):
+    huge = pa.table({"a": pc.binary_repeat(pa.array([b"a" * 1000]), 160_000)})
+    bomb = upload(huge, compression="zstd", use_dictionary=False, write_statistics=False)
+    with Server(cluster, "--workers", 1, "--worker-memory", "200M") as server:
+        with pytest.raises(NotOffloadableError, match="worker was lost"):
+            ask(server, *scan_request(bomb, server.properties))
+        dataset = lo.open_parquet(file, server.properties | {"offload.mode": "always"})
+        assert dataset.to_table(filter=FEW) == rows.filter(FEW)
+        assert bomb in server.log()
 
 
 def test_a_damaged_page_is_reported_by_the_client(server, gateway, rows, upload):

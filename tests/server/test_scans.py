@@ -88,7 +88,7 @@ def test_aligned_files_go_to_the_class(kind, server, cluster, tmp_path, s3_prefi
         ("select t.text from t join k on t.id = k.id", 2),
     ],
 )
-def test_a_file_has_one_merged_answer(server, rows, file, query, most_rows):
+def test_a_file_gives_duckdb_one_merged_answer(server, rows, file, query, most_rows):
     k = pa.table({"id": [7, 99_999]})
     with served() as profile:
         found = lo.sql(query, k=k, t=lo.open_parquet(file, server.properties))
@@ -97,14 +97,14 @@ def test_a_file_has_one_merged_answer(server, rows, file, query, most_rows):
     assert profile.rows <= most_rows
 
 
-def test_an_overflow_is_reported_as_one(server, file):
+def test_an_overflow_reaches_duckdb_as_one(server, file):
     with pytest.raises((lo.OutOfRangeError, duckdb.OutOfRangeException), match=r"(?i)overflow|fit"):
         lo.sql(
             "select sum(id * 900000000000000000) from t", t=lo.open_parquet(file, insisting(server))
         )
 
 
-def test_the_engines(server, rows, file):
+def test_polars_and_dask(server, rows, file):
     dataset, wanted = lo.open_parquet(file, server.properties), rows.filter(FEW)["id"].to_pylist()
     with served():
         assert lo.to_polars(dataset).filter(pl.col("x") < 0.01).collect()["id"].to_list() == wanted
