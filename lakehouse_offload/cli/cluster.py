@@ -7,7 +7,7 @@ import click
 
 from lakehouse_offload.cli.interrupts import always_finish_cleaning_up
 from lakehouse_offload.devcluster.cluster import MAX_OSDS, Cluster
-from lakehouse_offload.devcluster.setup import BUCKET
+from lakehouse_offload.devcluster.setup import BUCKET, CODED_BUCKET
 
 _directory = click.argument(
     "directory", metavar="DIR", type=click.Path(file_okay=False, path_type=Path)
@@ -26,16 +26,22 @@ def cluster() -> None:
     "--osds", type=click.IntRange(1, MAX_OSDS), default=3, show_default=True, help="OSDs to start."
 )
 @click.option("--s3", is_flag=True, help=f"Also start the S3 gateway, with the bucket `{BUCKET}`.")
-def up(directory: Path, osds: int, s3: bool) -> None:
+@click.option(
+    "--server",
+    is_flag=True,
+    help=f"Also start S3 and a scan server, with the erasure-coded bucket `{CODED_BUCKET}`.",
+)
+def up(directory: Path, osds: int, s3: bool, server: bool) -> None:
     """Start an empty cluster in DIR, on loopback, with the object class loaded.
 
     CephFS is mounted at DIR/cephfs; without FUSE, the S3 gateway is started in its place.
-    DIR/properties.json holds the properties that reach the cluster.
+    DIR/properties.json holds the properties that reach the cluster. With --server,
+    DIR/client.json holds those of a client that has only S3 keys.
     """
     # A half-started cluster is then cleaned up as it is after Ctrl-C.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        started = Cluster.start(directory, osds=osds, s3=s3)
+        started = Cluster.start(directory, osds=osds, s3=s3, server=server)
     finally:
         signal.signal(signal.SIGTERM, previous)
     click.echo(f"The cluster is ready, with {osds} OSD{'s' if osds > 1 else ''}.")
@@ -43,6 +49,10 @@ def up(directory: Path, osds: int, s3: bool) -> None:
     if endpoint := started.properties.get("s3.endpoint"):
         click.echo(f"S3:          s3://{BUCKET} at {endpoint}")
     click.echo(f"Properties:  {started.directory / 'properties.json'}")
+    if server:
+        address = started.client_properties["offload.servers"]
+        click.echo(f"Scan server: {address}; s3://{CODED_BUCKET} is erasure-coded")
+        click.echo(f"Its clients: {started.directory / 'client.json'}")
 
 
 @cluster.command()

@@ -1,13 +1,15 @@
 """`lakehouse-offload demo`: one query, read plainly and offloaded, side by side."""
 
-import importlib.util
 import itertools
 import os
 import signal
+import socket
+import struct
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.table import Table
 
 from lakehouse_offload.api.iceberg.table import offload_table
+from lakehouse_offload.ceph.binding import import_rados
 from lakehouse_offload.ceph.class_install import class_files
 from lakehouse_offload.cli.interrupts import always_finish_cleaning_up
 from lakehouse_offload.cli.output import (
@@ -30,13 +33,18 @@ from lakehouse_offload.cli.output import (
 )
 from lakehouse_offload.devcluster.cluster import Cluster, missing_programs
 from lakehouse_offload.devcluster.daemons import FUSE
-from lakehouse_offload.errors import OffloadError
+from lakehouse_offload.devcluster.setup import BUCKET, CODED_BUCKET
+from lakehouse_offload.errors import NotOffloadableError, OffloadError
 from lakehouse_offload.maintenance.restripe import restripe
 from lakehouse_offload.scan.profiling import profile
+from lakehouse_offload.storage.s3_access import is_s3
 
 _FILTER = "customer < 1000"
+_OTHER_FILTER = "customer >= 99000"
 _CUSTOMERS = 100_000
 _WORDS = ("gift", "fragile", "express", "call", "first", "leave", "at", "door", "desk", "weekday")
+# Linux's `struct tcp_info`, as far as `tcpi_bytes_received`.
+_TCP_INFO = struct.Struct("=128xQ")
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class _Cost:
 @click.option("--s3", is_flag=True, help="Put the table behind the S3 gateway, not on CephFS.")
 @click.option("--embedded", is_flag=True, help="Use no cluster, even where Ceph is installed.")
 def demo(rows: int, s3: bool, embedded: bool) -> None:
-    """Generate a table, restripe it, and run one query plainly and offloaded."""
+    """Generate a table, and query it plainly, in the OSDs, and through a scan server."""
     # The cluster is then stopped as it is after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -65,44 +73,62 @@ def demo(rows: int, s3: bool, embedded: bool) -> None:
         tempfile.TemporaryDirectory(prefix="offload-demo-") as folder,
         _cluster(Path(folder), s3, embedded) as cluster,
     ):
-        warehouse = (cluster.cephfs or "s3://lake") if cluster else folder
-        properties = {"uri": f"sqlite:///{folder}/catalog.db", "warehouse": str(warehouse)}
-        catalog = SqlCatalog("demo", **properties, **(cluster.properties if cluster else {}))
-        catalog.create_namespace("demo")
-        orders = _orders(rows)
+        warehouse = (cluster.cephfs or f"s3://{BUCKET}") if cluster else folder
         print_line(f"Writing {counted(rows, 'order')} with pyiceberg, then restriping them.")
-        table = catalog.create_table("demo.orders", orders.schema)
-        table.append(orders)
-        del orders
+        table = _table(folder, "aligned", warehouse, cluster.properties if cluster else {}, rows)
         with progress_bar("Restriping") as show:
             restripe(table, progress=show)
-        _compare(table, cluster)
+        _compare(table, _FILTER, "offloaded" if cluster else "embedded", cluster)
+        if cluster and "s3.endpoint" in cluster.properties:
+            print_line()
+            print_line("Now the same orders on an erasure-coded pool, as pyiceberg writes them.")
+            print_line("The client has only S3 keys, and a scan server does the filtering.")
+            cluster.start_server()
+            table = _table(folder, "coded", f"s3://{CODED_BUCKET}", cluster.client_properties, rows)
+            _compare(table, _FILTER, "cold server", cluster)
+            _compare(table, _OTHER_FILTER, "warm server", cluster)
 
 
 @contextmanager
 def _cluster(folder: Path, s3: bool, embedded: bool) -> Iterator[Cluster | None]:
-    obstacle = "--embedded was given" if embedded else _why_no_cluster(s3)
+    obstacle = NotOffloadableError("--embedded was given") if embedded else _why_no_cluster(s3)
     if obstacle:
-        print_line(f"Running embedded, with the kernel in this process and no Ceph: {obstacle}.")
+        reason = obstacle.reason
+        print_line(f"Running embedded, with the kernel in this process and no Ceph: {reason}.")
+        if obstacle.remedy:
+            print_line(f"Fix: {obstacle.remedy}")
         yield None
         return
     always_finish_cleaning_up()
     print_line("Starting a throwaway real Ceph cluster with 3 OSDs.")
-    with Cluster.start(folder / "cluster", s3=s3, cephfs=not s3) as cluster:
+    has_gateway = not missing_programs(s3=True)
+    with Cluster.start(folder / "cluster", s3=has_gateway, cephfs=not s3) as cluster:
         print_line(f"The table goes {'on CephFS' if cluster.cephfs else 'behind its S3 gateway'}.")
         yield cluster
 
 
-def _why_no_cluster(s3: bool) -> str | None:
+def _why_no_cluster(s3: bool) -> NotOffloadableError | None:
     if missing := missing_programs(s3):
-        return f"Ceph is not installed (no {', '.join(missing)})"
-    if not importlib.util.find_spec("rados"):
-        return "Ceph's `rados` module cannot be imported"
+        return NotOffloadableError(f"Ceph is not installed (no {', '.join(missing)})")
     try:
+        import_rados()
         class_files()
+    except NotOffloadableError as error:
+        return error
     except OffloadError as error:
-        return str(error)
+        return NotOffloadableError(str(error))
     return None
+
+
+def _table(
+    folder: str, name: str, warehouse: Path | str, properties: dict[str, str], rows: int
+) -> Table:
+    uri, orders = f"sqlite:///{folder}/{name}.db", _orders(rows)
+    catalog = SqlCatalog(name, uri=uri, warehouse=str(warehouse), **properties)
+    catalog.create_namespace("demo")
+    table = catalog.create_table("demo.orders", orders.schema)
+    table.append(orders)
+    return table
 
 
 def _orders(rows: int) -> pa.Table:
@@ -130,18 +156,18 @@ def _orders(rows: int) -> pa.Table:
     )
 
 
-def _compare(table: Table, cluster: Cluster | None) -> None:
+def _compare(table: Table, row_filter: str, label: str, cluster: Cluster | None) -> None:
     offloaded = offload_table(table)
     # Loads each reader's code and makes its connection, which is no part of a query.
     for handle in (table, offloaded):
-        handle.scan(_FILTER, limit=1).to_arrow()
-    plain_rows, plain = _measured(table.scan(_FILTER).to_arrow, cluster)
+        handle.scan("id < 10", ("id",)).to_arrow()
+    plain_rows, plain = _measured(table, row_filter, cluster)
     with profile() as recorded:
-        our_rows, ours = _measured(offloaded.scan(_FILTER).to_arrow, cluster)
+        our_rows, ours = _measured(offloaded, row_filter, cluster)
     if not our_rows.equals(plain_rows):
         raise OffloadError("the offloaded scan and pyiceberg's gave different rows")
     print_line()
-    print_line(f"table.scan(row_filter={_FILTER!r}).to_arrow()")
+    print_line(f"table.scan(row_filter={row_filter!r}).to_arrow()")
     print_line()
     figures = (
         ("Time", plain.seconds, ours.seconds, "{:.3f} s".format),
@@ -154,7 +180,7 @@ def _compare(table: Table, cluster: Cluster | None) -> None:
         ),
     )
     print_table(
-        ["", "pyiceberg", "offloaded" if cluster else "embedded", "Ratio"],
+        ["", "pyiceberg", label, "Ratio"],
         (
             [name, shown(before), shown(after), f"{before / after:.1f}x"]
             for name, before, after, shown in figures
@@ -169,20 +195,35 @@ def _compare(table: Table, cluster: Cluster | None) -> None:
     )
 
 
-def _measured(scan: Callable[[], pa.Table], cluster: Cluster | None) -> tuple[pa.Table, _Cost]:
+def _measured(table: Table, row_filter: str, cluster: Cluster | None) -> tuple[pa.Table, _Cost]:
     """Take the operating system's counters around a scan. ceph-fuse counts as the client."""
     mount = None
-    if cluster and cluster.cephfs:
+    if cluster and not is_s3(table.location()):
         cluster.remount()  # so that neither reader finds the file cached
         mount = cluster.processes()[FUSE]
 
-    def counters() -> tuple[float, float, int]:
+    def clocks() -> tuple[float, float]:
         cpu = time.process_time() + (sum(mount.cpu_times()[:2]) if mount else 0)
-        if cluster:
-            return time.perf_counter(), cpu, psutil.net_io_counters(pernic=True)["lo"].bytes_recv
-        return time.perf_counter(), cpu, psutil.Process().io_counters().read_chars
+        return time.perf_counter(), cpu
 
-    started, cpu, size = counters()
-    rows = scan()
-    ended, cpu_after, size_after = counters()
-    return rows, _Cost(ended - started, cpu_after - cpu, size_after - size)
+    def sizes() -> Counter[object]:
+        if mount:
+            return Counter(loopback=psutil.net_io_counters(pernic=True)["lo"].bytes_recv)
+        if cluster:  # Loopback also carries what the gateway and the server read.
+            return _received_by_connection()
+        return Counter(files=psutil.Process().io_counters().read_chars)
+
+    scan, before = table.scan(row_filter), sizes()
+    started, cpu = clocks()
+    rows = scan.to_arrow()
+    ended, cpu_after = clocks()
+    return rows, _Cost(ended - started, cpu_after - cpu, (sizes() - before).total())
+
+
+def _received_by_connection() -> Counter[object]:
+    received: Counter[object] = Counter()
+    for found in psutil.Process().net_connections("tcp"):
+        with suppress(OSError), socket.fromfd(found.fd, found.family, found.type) as connection:
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            (received[found.laddr, found.raddr],) = _TCP_INFO.unpack(info)
+    return received

@@ -1,4 +1,4 @@
-"""`lakehouse-offload doctor`: find what stands between this client and the OSDs' class."""
+"""`lakehouse-offload doctor`: find what stands between this client and the servers or the OSDs."""
 
 import dataclasses
 import json
@@ -24,7 +24,9 @@ from lakehouse_offload.settings import Settings
 @connection_options
 @click.pass_context
 def doctor(context: click.Context, pools: tuple[str, ...], as_json: bool) -> None:
-    """Check the binding, the configuration, the monitors, the pools, caps and every OSD.
+    """Check each scan server, and the binding, the monitors, the pools, caps and every OSD.
+
+    For a client that names servers and no Ceph cluster, only the servers are checked.
 
     The exit code is 1 if a check fails. A user who may write to offload.pool puts an empty object
     on each OSD for a moment; nothing else is changed.

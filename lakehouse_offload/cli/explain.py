@@ -1,7 +1,7 @@
 """`lakehouse-offload explain`: show where a scan's work is done, and why."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import click
 
@@ -41,6 +41,9 @@ def print_profile(found: Profile, analyzed: bool, verbose: bool = False) -> None
         f"Row groups:  {found.row_groups_pruned:,} pruned, "
         f"{found.row_groups_offloaded:,} offloaded, {found.row_groups_local:,} read locally"
     )
+    served = Counter(decision.server for decision in found.decisions if decision.server)
+    for address, count in sorted(served.items()):
+        print_line(f"Server:      {address}, for {counted(count, 'row group')}")
     groups: dict[tuple[str, str], list[Decision]] = defaultdict(list)
     for decision in sorted(found.decisions, key=lambda one: (one.location, one.row_group)):
         label = f"{decision.location} #{decision.row_group}: " if verbose else ""
@@ -63,9 +66,10 @@ def print_profile(found: Profile, analyzed: bool, verbose: bool = False) -> None
     if analyzed:
         print_line(f"Sent:        {format_bytes(found.bytes_sent)}")
         print_line(f"Received:    {format_bytes(found.bytes_received)}, footers included")
+        workers = "the workers of servers and OSDs" if served else "OSD workers"
         print_line(
             f"Time:        {found.seconds:.3f} s, "
-            f"and {found.storage_cpu_seconds:.3f} s of CPU in OSD workers"
+            f"and {found.storage_cpu_seconds:.3f} s of CPU in {workers}"
         )
 
 

@@ -22,7 +22,7 @@ from lakehouse_offload.rows.status import RowsStatus
 @connection_options
 @click.pass_context
 def status(context: click.Context, name: str, as_json: bool) -> None:
-    """Show how much of a table the OSDs can scan, why not the rest, and what to run."""
+    """Show how much of a table servers and OSDs can scan, why not the rest, and what to run."""
     found: list[TableStatus] = []
 
     def examine(table: Any) -> None:
@@ -67,6 +67,7 @@ def _print(table: TableStatus, is_first: bool) -> None:
     padding = table.padding_bytes / max(1, table.size_bytes)
     rows = [
         ("Offloadable", f"{share:g}% ({groups}, {format_bytes(table.offloadable_bytes)})"),
+        *([("By a server", counted(table.served_files, "file"))] if table.served_files else []),
         *(
             (
                 "Not offloadable",

@@ -1,13 +1,10 @@
 """A throwaway real Ceph cluster in one folder, for demos, tests and benchmarks."""
 
-import fcntl
 import json
 import os
-import re
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -17,23 +14,25 @@ from lakehouse_offload.ceph.class_install import class_files
 from lakehouse_offload.devcluster.config import GATEWAY
 from lakehouse_offload.devcluster.daemons import (
     FUSE,
-    LINK_PREFIX,
+    SERVER,
     ClusterError,
     Daemons,
     can_mount,
 )
-from lakehouse_offload.devcluster.setup import POOL, Setup, listens, write_private
+from lakehouse_offload.devcluster.folder import claim, locked, recorded_home
+from lakehouse_offload.devcluster.server import ServerProcess, client_properties
+from lakehouse_offload.devcluster.setup import (
+    CODED_BUCKET,
+    POOL,
+    Setup,
+    create_bucket,
+    listens,
+    write_private,
+)
 
 __all__ = ["MAX_OSDS", "Cluster", "ClusterError", "missing_programs"]
 
 MAX_OSDS = 16
-
-_FORMAT_VERSION = 1
-_MARKER = "cluster.json"
-_FOLDERS = ("daemons", "classes", "run", "log")
-_FILES = ("ceph.conf", "keyring", "properties.json")
-# Ceph splits some paths at spaces and punctuation, and a socket's path must be short.
-_PLAIN_PATH = re.compile(r"[A-Za-z0-9_./-]{1,80}")
 
 
 def missing_programs(s3: bool = False) -> list[str]:
@@ -50,7 +49,7 @@ class Cluster:
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         """Attach to the cluster that `start` made in `directory`."""
         self.directory = Path(directory).expanduser().resolve()
-        home = _recorded_home(self.directory)
+        home = recorded_home(self.directory)
         if home is None:
             raise ClusterError(f"{self.directory} holds no cluster that `cluster up` started")
         self._daemons = Daemons(self.directory, home)
@@ -66,15 +65,19 @@ class Cluster:
         with_class: bool = True,
         address: str = "127.0.0.1",
         config: Mapping[str, str] | None = None,
+        server: bool = False,
     ) -> "Cluster":
         """Start a new, empty cluster and return when it is ready.
 
         Where CephFS is wanted but cannot be mounted, the S3 gateway is started in its place.
         `address` is the IPv4 address that daemons bind; `config` adds options to ceph.conf.
+        `server` implies `s3`, and adds what `start_server` does.
         """
         if not 1 <= osds <= MAX_OSDS:
             raise ClusterError(f"a throwaway cluster has 1 to {MAX_OSDS} OSDs, not {osds}")
-        if missing := missing_programs(s3):
+        if server and osds < 3:
+            raise ClusterError(f"the erasure-coded pool for a server needs 3 OSDs, not {osds}")
+        if missing := missing_programs(s3 := s3 or server):
             raise ClusterError(
                 f"Ceph is not installed (no {', '.join(missing)}); run `make setup`, or install "
                 "ceph-mon, ceph-osd, ceph-mds, ceph-common, ceph-fuse and radosgw"
@@ -82,11 +85,20 @@ class Cluster:
         if with_class:
             class_files()
         folder = Path(directory).expanduser().resolve()
-        with _locked(folder):
-            _claim(folder)
+        with locked(folder):
+            if recorded_home(folder):
+                if (previous := cls(folder)).processes():
+                    raise ClusterError(
+                        f"{folder} is in use by a running cluster; stop it with "
+                        "`lakehouse-offload cluster down`, or name another folder"
+                    )
+                previous._stop()
+            claim(folder)
             cluster = cls(folder)
             try:
                 cluster._build(osds, s3, cephfs, with_class, address, config or {})
+                if server:
+                    cluster.start_server()
             except BaseException:
                 cluster._stop()
                 raise
@@ -94,7 +106,7 @@ class Cluster:
 
     def stop(self) -> None:
         """End the daemons and discard what they stored. The logs stay."""
-        with _locked(self.directory):
+        with locked(self.directory):
             self._stop()
 
     def __enter__(self) -> "Cluster":
@@ -107,6 +119,11 @@ class Cluster:
     def properties(self) -> dict[str, str]:
         """The `offload.*` properties that reach this cluster, and `s3.*` if it has a gateway."""
         return dict(json.loads((self.directory / "properties.json").read_text()))
+
+    @property
+    def client_properties(self) -> dict[str, str]:
+        """The properties of a client that has only S3 keys and this cluster's scan server."""
+        return dict(json.loads((self.directory / "client.json").read_text()))
 
     @property
     def storage_options(self) -> dict[str, str]:
@@ -144,8 +161,28 @@ class Cluster:
         else:
             self.ceph("osd", "pool", "create", name)
 
+    def start_server(self, *options: str) -> None:
+        """Start the scan server with these options of `serve`, in place of one that runs.
+
+        The first call also makes a bucket on an erasure-coded pool, and writes client.json.
+        """
+        properties, record, port = self.properties, self.directory / "client.json", None
+        if record.exists():
+            self._daemons.kill(SERVER)
+            port = urlsplit(self.client_properties["offload.servers"]).port
+        else:
+            self._create_coded_bucket()
+        host = urlsplit(properties["s3.endpoint"]).hostname
+        # The gateway has no TLS either.
+        options = ("--listen", f"{host}:{port or 0}", "--allow-plaintext", *options)
+        home, output = self.directory / "run", self.directory / "log" / f"{SERVER}.out"
+        server = ServerProcess(properties, home, output, *options, detached=True)
+        self._daemons.adopt(SERVER, server.process)
+        client = client_properties(properties, server.address)
+        write_private(record, json.dumps(client, indent=2) + "\n")
+
     def processes(self) -> dict[str, psutil.Process]:
-        """Return the live daemons by name: `mon.a`, `osd.N`, `mds.a`, `client.rgw` and `fuse`."""
+        """Return the live daemons: `mon.a`, `osd.N`, `mds.a`, `client.rgw`, `fuse` and `server`."""
         return self._daemons.running()
 
     def pid(self, name: str) -> int:
@@ -164,6 +201,8 @@ class Cluster:
             raise ClusterError(f"{self.directory} has no daemon named {name!r}")
         if name == FUSE:
             return self.remount()
+        if name == SERVER:
+            return self.start_server()
         self._daemons.kill(name)
         if name.startswith("osd."):
             booted_at = self._up_since(name)
@@ -179,6 +218,17 @@ class Cluster:
         """Mount CephFS afresh, which empties its caches. No file on it may be open."""
         self._daemons.unmount(discard=False)
         self._daemons.mount()
+
+    def _create_coded_bucket(self) -> None:
+        pool, target = "coded.rgw.buckets.data", ("--placement-id", CODED_BUCKET)
+        self.create_pool(pool, erasure_coded=True)
+        pools = ["--data-pool", pool, "--index-pool", "default.rgw.buckets.index"]
+        # Uploads in progress are kept in omaps, which an erasure-coded pool lacks.
+        pools += ["--data-extra-pool", "default.rgw.buckets.non-ec"]
+        self.run("radosgw-admin", "zonegroup", "placement", "add", *target)
+        self.run("radosgw-admin", "zone", "placement", "add", *target, *pools)
+        self.restart(GATEWAY)
+        create_bucket(self.properties, CODED_BUCKET, placement=CODED_BUCKET)
 
     def _up_since(self, name: str) -> int:
         return int(json.loads(self.ceph("osd", "info", name, "-f", "json"))["up_from"])
@@ -227,56 +277,3 @@ class Cluster:
         if self._daemons.owns_link():
             self._daemons.home.unlink()
             self._daemons.home.parent.rmdir()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keep others from starting or stopping a cluster in `folder`, and explain its failures."""
-    descriptor = None
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    except BlockingIOError:
-        raise ClusterError(f"{folder} is in use: a cluster is starting or stopping there") from None
-    except OSError as error:
-        raise ClusterError(f"cannot keep a cluster in {folder}: {error}") from error
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
-
-
-def _claim(folder: Path) -> None:
-    """Clear away what a stopped cluster left in `folder`, and mark it as the home of a new one."""
-    if _recorded_home(folder):
-        previous = Cluster(folder)
-        if previous.processes():
-            raise ClusterError(
-                f"{folder} is in use by a running cluster; stop it with "
-                "`lakehouse-offload cluster down`, or name another folder"
-            )
-        previous._stop()
-        for name in _FOLDERS:
-            shutil.rmtree(folder / name, ignore_errors=True)
-        for name in (*_FILES, _MARKER):
-            (folder / name).unlink(missing_ok=True)
-    if taken := sorted({*_FOLDERS, *_FILES, _MARKER, "cephfs"} & set(os.listdir(folder))):
-        raise ClusterError(
-            f"{folder} already holds {', '.join(taken)}, which a cluster would overwrite; "
-            "name a new or empty folder"
-        )
-    home = folder
-    if not _PLAIN_PATH.fullmatch(str(folder)):
-        home = Path(tempfile.mkdtemp(prefix=LINK_PREFIX, dir="/tmp")) / "cluster"
-        home.symlink_to(folder)
-    marker = {"lakehouse-offload-cluster": _FORMAT_VERSION, "home": str(home)}
-    (folder / _MARKER).write_text(json.dumps(marker) + "\n")
-
-
-def _recorded_home(folder: Path) -> Path | None:
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        marker = json.loads((folder / _MARKER).read_text())
-        if marker["lakehouse-offload-cluster"] == _FORMAT_VERSION:
-            return Path(marker["home"])
-    return None

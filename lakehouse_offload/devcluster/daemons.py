@@ -14,6 +14,8 @@ from lakehouse_offload.devcluster.config import GATEWAY
 from lakehouse_offload.errors import OffloadError
 
 FUSE = "fuse"
+SERVER = "server"
+SERVE_ARGUMENTS = ["-m", "lakehouse_offload", "serve"]
 LINK_PREFIX = "lakehouse-offload-"
 PATIENCE_SECONDS = 120
 
@@ -69,9 +71,13 @@ class Daemons:
                 stdout=output,
                 stderr=output,
                 cwd=self.directory / "run",
-                env=_environment(),
+                env=environment_without_ceph(),
                 start_new_session=True,
             )
+        self.adopt(name, child)
+
+    def adopt(self, name: str, child: subprocess.Popen[bytes]) -> None:
+        """Record a process that was started in the folder `run`."""
         _children.append(child)
         (self.directory / "run" / f"{name}.pid").write_text(f"{child.pid}\n")
 
@@ -80,8 +86,11 @@ class Daemons:
         run = self.directory / "run"
         with suppress(OSError, ValueError, psutil.Error):
             process = psutil.Process(int((run / f"{name}.pid").read_text()))
-            is_ceph = Path(process.exe().removesuffix(" (deleted)")).name in _PROGRAMS.values()
-            if is_ceph and os.path.samefile(process.cwd(), run):
+            if name == SERVER:
+                is_ours = process.cmdline()[1:4] == SERVE_ARGUMENTS
+            else:
+                is_ours = Path(process.exe().removesuffix(" (deleted)")).name in _PROGRAMS.values()
+            if is_ours and os.path.samefile(process.cwd(), run):
                 return process
         return None
 
@@ -91,6 +100,9 @@ class Daemons:
 
     def kill(self, *names: str) -> None:
         processes = [process for name in names if (process := self.process(name))]
+        if SERVER in names and (server := self.process(SERVER)):
+            with suppress(psutil.NoSuchProcess):
+                processes += server.children()
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -104,7 +116,7 @@ class Daemons:
             for name in needed:
                 if self.process(name) is None:
                     output = self.directory / "log" / f"{name}.out"
-                    said = _last_lines(output.read_text(errors="replace"))
+                    said = last_lines(output.read_text(errors="replace"))
                     raise ClusterError(f"{name} ended while starting: {said} (see {output.parent})")
             if time.monotonic() > deadline:
                 raise ClusterError(
@@ -166,7 +178,7 @@ def run_tool(*command: str) -> str:
             capture_output=True,
             encoding="utf-8",
             errors="replace",
-            env=_environment(),
+            env=environment_without_ceph(),
             timeout=PATIENCE_SECONDS,
         )
     except subprocess.TimeoutExpired:
@@ -174,11 +186,11 @@ def run_tool(*command: str) -> str:
     except OSError as error:
         raise ClusterError(f"cannot run {command[0]}: {error.strerror}") from error
     if done.returncode:
-        raise ClusterError(f"{command[0]} failed: {_last_lines(done.stderr or done.stdout)}")
+        raise ClusterError(f"{command[0]} failed: {last_lines(done.stderr or done.stdout)}")
     return done.stdout
 
 
-def _environment() -> dict[str, str]:
+def environment_without_ceph() -> dict[str, str]:
     # CEPH_ARGS and its kin may point at the user's real cluster.
     return {key: value for key, value in os.environ.items() if not key.startswith("CEPH_")}
 
@@ -197,5 +209,5 @@ def _has_ended(process: psutil.Process) -> bool:
         return True
 
 
-def _last_lines(text: str) -> str:
+def last_lines(text: str) -> str:
     return " | ".join(text.strip().splitlines()[-3:])

@@ -17,6 +17,7 @@ from lakehouse_offload.devcluster.daemons import ClusterError, Daemons, run_tool
 
 POOL = "offload"
 BUCKET = "lake"
+CODED_BUCKET = "coded"
 
 
 class Setup:
@@ -129,6 +130,24 @@ class Setup:
 
     def _wait_for_port(self, port: int, name: str) -> None:
         self._daemons.wait_until(lambda: listens(self._address, port), f"{name} to listen", name)
+
+
+def create_bucket(properties: Mapping[str, str], name: str, placement: str) -> None:
+    """pyarrow cannot name a placement target, so this takes boto3."""
+    import boto3
+    from botocore.config import Config
+
+    boto3.client(
+        "s3",
+        endpoint_url=properties["s3.endpoint"],
+        region_name=properties["s3.region"],
+        aws_access_key_id=properties["s3.access-key-id"],
+        aws_secret_access_key=properties["s3.secret-access-key"],
+        config=Config(proxies={}),
+    ).create_bucket(
+        Bucket=name,
+        CreateBucketConfiguration={"LocationConstraint": f":{placement}"},  # type: ignore[typeddict-item]
+    )
 
 
 def listens(address: str, port: int) -> bool:

@@ -1,4 +1,4 @@
-"""Checks each link from this Python to the workers, and stops at one that the rest depend on."""
+"""Checks each link from this Python to the scan servers and to the OSDs' workers."""
 
 import errno
 from collections.abc import Collection, Iterator, Sequence
@@ -10,6 +10,7 @@ from lakehouse_offload.doctor.findings import Finding
 from lakehouse_offload.doctor.osds import OsdSurvey
 from lakehouse_offload.doctor.pools import pool_findings, pools_of, scopes_of
 from lakehouse_offload.doctor.probes import operation_code, unused_name
+from lakehouse_offload.doctor.servers import server_findings
 from lakehouse_offload.errors import NotOffloadableError
 from lakehouse_offload.settings import Settings
 
@@ -24,6 +25,16 @@ _CONNECTING_SUBJECTS = {
 
 def examine(settings: Settings, data_pools: Sequence[str] = ()) -> Iterator[Finding]:
     """Yield findings as they come. Each of `data_pools` is `POOL` or `POOL/NAMESPACE`."""
+    if settings.mode == "never":
+        yield Finding("warning", "configuration", "offload.mode is never", "set it to auto")
+    yield from server_findings(settings)
+    names_ceph = settings.ceph_conf or settings.ceph_user or settings.ceph_keyring or data_pools
+    if names_ceph or not settings.servers:
+        yield from _ceph_findings(settings, data_pools)
+
+
+def _ceph_findings(settings: Settings, data_pools: Sequence[str]) -> Iterator[Finding]:
+    """Stop at a failure that the other checks depend on."""
     try:
         yield Finding("ok", "binding", import_rados().__file__)
     except NotOffloadableError as error:
@@ -37,8 +48,6 @@ def examine(settings: Settings, data_pools: Sequence[str] = ()) -> Iterator[Find
         return
     user = connection.user
     yield Finding("ok", "configuration", f"{settings.ceph_conf or 'Ceph defaults'}, as {user}")
-    if settings.mode == "never":
-        yield Finding("warning", "configuration", "offload.mode is never", "set it to auto")
     if user == "client.admin":
         fix = "create a user with the caps in docs/deployment.md"
         yield Finding("warning", "credentials", "client.admin may do anything to the cluster", fix)

@@ -11,6 +11,7 @@ from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.doctor.findings import Finding
 from lakehouse_offload.doctor.probes import DENIED, method_code, operation_code, unused_name
 from lakehouse_offload.placement.copies import NAMESPACE as COPIES_NAMESPACE
+from lakehouse_offload.placement.extent import SERVER_REMEDY
 from lakehouse_offload.rowstore.objects import NAMESPACE as ROWS_NAMESPACE
 from lakehouse_offload.settings import suggestion
 
@@ -85,7 +86,8 @@ def _type_finding(pool: Mapping[str, Any], scope: Scope) -> Finding:
         detail = "erasure-coded, and Ceph lets no class read from such a pool"
         if scope.holds != "tables":
             return Finding("failed", subject, detail, "set offload.pool to a replicated pool")
-        return Finding("warning", subject, detail, "run `lakehouse-offload copy` on its tables")
+        fix = f"for tables on S3, {SERVER_REMEDY}; or run `lakehouse-offload copy` on its tables"
+        return Finding("warning", subject, detail, fix)
     flags = pool["flags_names"].split(",")
     if "full" in flags:
         fix = "raise its quota" if "full_quota" in flags else "free some space, or add OSDs"

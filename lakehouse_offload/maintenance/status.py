@@ -1,22 +1,27 @@
-"""`status`: how much of a table the OSDs can scan, why not the rest, and what would help."""
+"""`status`: how much of a table servers and OSDs can scan, why not the rest, and what helps."""
 
 import itertools
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from lakehouse_offload.errors import NotOffloadableError, OffloadError, UnreadableError
 from lakehouse_offload.formats.tables import live_operations_of, operations_of
 from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE, selected_tasks, small_file_bytes
-from lakehouse_offload.model.source import FileTask
+from lakehouse_offload.model.source import FileTask, StoredFile
 from lakehouse_offload.placement.extent import RESTRIPE_REMEDY, advice_for, remedy_of
 from lakehouse_offload.rows.set_aside import SetAsideRows, described, set_aside_of
 from lakehouse_offload.rows.status import RowsStatus, rows_status
+from lakehouse_offload.scan.plan.file_scan import FileScan
 from lakehouse_offload.scan.plan.footer import open_parquet_file
-from lakehouse_offload.scan.plan.routing import route_of
+from lakehouse_offload.scan.plan.routing import Route, route_of
+from lakehouse_offload.scan.profiling import Recorder
+from lakehouse_offload.scan.run.row_groups import MANY_ROWS, RowGroupRunner
+from lakehouse_offload.scan.run.served_file import ServedFile
+from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.table import TableWriter
 
 
@@ -46,11 +51,13 @@ class TableStatus:
     """Of `data_bytes`, from 0 to 1."""
     padding_bytes: int = 0
     small_files: int = 0
-    """Those that `restripe` would merge with another of their partition."""
+    """Those that `restripe` would merge with another of their partition, and no server takes."""
     files_with_deletes: int = 0
     copied_files: int = 0
     """Those that are offloadable through a copy in `offload.pool`."""
     copied_bytes: int = 0
+    served_files: int = 0
+    """Those that a scan server takes. They are offloadable as they are."""
     obstacles: list[Obstacle] = field(default_factory=list)
     """The largest first."""
     advice: str | None = None
@@ -82,7 +89,7 @@ def status(table: Any) -> TableStatus:
             rewritable = not refused and not writer.file_refusal(task)
             _add(found, file)
             found.files_with_deletes += task.load_deletes is not None
-            if rewritable and file.size_bytes < small_file_bytes(writer):
+            if rewritable and not file.is_served and file.size_bytes < small_file_bytes(writer):
                 small[writer.partition_of(task)] += 1
             for (reason, remedy), sizes in file.blocked.items():
                 text = advice_for(found.table, remedy, rewritable)
@@ -104,6 +111,7 @@ class _FileStatus:
     size_bytes: int
     padding_bytes: int = 0
     is_copied: bool = False
+    is_served: bool = False
     offloadable: list[int] = field(default_factory=list)
     """The size of each row group."""
     blocked: dict[tuple[str, str], list[int]] = field(default_factory=dict)
@@ -117,11 +125,21 @@ def _examined(writer: TableWriter, task: FileTask) -> _FileStatus:
     except UnreadableError as error:
         cause = str(error).replace(task.location, "the file")
         return _FileStatus(task.size_bytes, blocked={(cause, ""): [task.size_bytes]})
-    route = route_of(stored, writer.source.settings)
-    file = _FileStatus(stored.size, is_copied=route.is_copy)
+    settings = writer.source.settings
+    refusal = _refusal_of_servers(stored, settings) if settings.servers else None
+    file = _FileStatus(stored.size, is_served=bool(settings.servers) and not refusal)
     if parquet.native.object_size:
         pairs = itertools.pairwise(parquet.row_groups)
         file.padding_bytes = sum(later.start - earlier.end for earlier, later in pairs)
+    if file.is_served:
+        file.offloadable = [group.end - group.start for group in parquet.row_groups]
+        return file
+    # As in a scan, what the servers refuse goes to the OSDs only if a cluster is named too.
+    if refusal and not settings.ceph_conf:
+        route = Route(parquet, refusal)
+    else:
+        route = route_of(stored, settings)
+    file.is_copied = route.is_copy
     for group in route.parquet.row_groups:
         try:
             route.locate(group)
@@ -132,6 +150,16 @@ def _examined(writer: TableWriter, task: FileTask) -> _FileStatus:
     return file
 
 
+def _refusal_of_servers(stored: StoredFile, settings: Settings) -> NotOffloadableError | None:
+    """Have a server plan a scan of no columns, which tries the signature and reads the footer."""
+    # In this mode a server that has failed is not waited for again, file after file.
+    settings, recorder = replace(settings, mode="auto"), Recorder([])
+    runner = RowGroupRunner(stored.location, settings, recorder, collects=False)
+    scan = FileScan(stored.location, output=())
+    with closing(ServedFile(scan, stored, settings, runner, recorder, predicts=True)) as served:
+        return None if served.is_taken or served.refusal is MANY_ROWS else served.refusal
+
+
 def _add(total: TableStatus, file: _FileStatus) -> None:
     sizes = [*file.offloadable, *itertools.chain(*file.blocked.values())]
     total.size_bytes += file.size_bytes
@@ -140,6 +168,7 @@ def _add(total: TableStatus, file: _FileStatus) -> None:
     total.data_bytes += sum(sizes)
     total.offloadable_row_groups += len(file.offloadable)
     total.offloadable_bytes += sum(file.offloadable)
+    total.served_files += file.is_served
     if file.is_copied:
         total.copied_files += 1
         total.copied_bytes += sum(sizes)

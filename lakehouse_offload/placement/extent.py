@@ -11,6 +11,7 @@ from lakehouse_offload.errors import NotOffloadableError, NotOnCephError
 
 RESTRIPE_REMEDY = "run `lakehouse-offload restripe {table}`"
 COPY_REMEDY = "set offload.pool to a replicated pool and run `lakehouse-offload copy {table}`"
+SERVER_REMEDY = "set offload.servers to a scan server (`lakehouse-offload serve`)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +47,8 @@ def advice_for(table: str, remedy: str, may_restripe: bool) -> str:
     return remedy.replace("{table}", shlex.quote(table))
 
 
-def erasure_coded() -> NotOffloadableError:
-    return NotOffloadableError("classes cannot read an erasure-coded pool", COPY_REMEDY)
+def erasure_coded(remedy: str = COPY_REMEDY) -> NotOffloadableError:
+    return NotOffloadableError("classes cannot read an erasure-coded pool", remedy)
 
 
 def spans_objects() -> NotOffloadableError:

@@ -3,7 +3,7 @@
 from lakehouse_offload.ceph.connection import is_configured
 from lakehouse_offload.errors import NotOnCephError
 from lakehouse_offload.placement.cephfs import cephfs_placement
-from lakehouse_offload.placement.extent import Placement
+from lakehouse_offload.placement.extent import SERVER_REMEDY, Placement
 from lakehouse_offload.placement.rgw import rgw_placement
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import LocalFile, StoredFile
@@ -17,5 +17,7 @@ def placement_of(file: StoredFile, settings: Settings) -> Placement:
     if not is_s3(file.location):
         raise NotOnCephError("the file is not on Ceph")
     if not is_configured(settings):
-        raise NotOnCephError("no Ceph cluster is configured", "set offload.ceph.conf")
+        raise NotOnCephError(
+            "no Ceph cluster is configured", f"set offload.ceph.conf, or {SERVER_REMEDY}"
+        )
     return rgw_placement(file, settings)

@@ -11,7 +11,7 @@ from lakehouse_offload.ceph.connection import CephError, Connection, connect
 from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.errors import NotOffloadableError, NotOnCephError
 from lakehouse_offload.locks import fork_safe_lock
-from lakehouse_offload.placement.extent import COPY_REMEDY, Placement, erasure_coded
+from lakehouse_offload.placement.extent import COPY_REMEDY, SERVER_REMEDY, Placement, erasure_coded
 from lakehouse_offload.placement.rgw_buckets import BucketInstance, find_buckets
 from lakehouse_offload.placement.rgw_encoding import Decoder, Pool, malformed, read_object
 from lakehouse_offload.placement.rgw_manifest import ManifestPlacement, decode_manifest, rados_name
@@ -20,6 +20,7 @@ from lakehouse_offload.settings import Settings
 from lakehouse_offload.storage.files import StoredFile
 from lakehouse_offload.storage.s3_access import split_s3
 
+_SERVE_OR_COPY = f"{SERVER_REMEDY}, or {COPY_REMEDY}"
 _DEFAULT_STRIPE_BYTES = 4 << 20
 _SEARCH_PAUSE_FACTOR = 50
 
@@ -191,13 +192,14 @@ def _with_tail_found(placement: ManifestPlacement, search: PoolSearch) -> Manife
 def _check_stored_as_is(head: _Head) -> None:
     if head.attributes.get("user.rgw.crypt.mode"):
         raise NotOffloadableError(
-            "the gateway encrypts the object", f"if unencrypted copies are allowed, {COPY_REMEDY}"
+            "the gateway encrypts the object",
+            f"{SERVER_REMEDY}, or if unencrypted copies are allowed, {COPY_REMEDY}",
         )
     compression = head.attributes.get("user.rgw.compression")
     if compression and Decoder(compression).record("compression record", 1, 2).text() != "none":
-        raise NotOffloadableError("the gateway compresses the object", COPY_REMEDY)
+        raise NotOffloadableError("the gateway compresses the object", _SERVE_OR_COPY)
 
 
 def _check_replicated(connection: Connection, pool: str) -> None:
     if connection.is_erasure_coded(pool):
-        raise erasure_coded()
+        raise erasure_coded(_SERVE_OR_COPY)

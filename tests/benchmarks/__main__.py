@@ -21,6 +21,7 @@ SECTIONS = (
     "neighbour",
     "growth",
     "scaling",
+    "server",  # last, because it leaves a server running
 )
 
 

@@ -82,10 +82,10 @@ def _run(cluster_directory, name, stored, query):
     forget_tables()
     gc.collect()
     rows, cost = measure(Cluster(cluster_directory), read)
-    return _fingerprint(rows), cost
+    return fingerprint(rows), cost
 
 
-def _fingerprint(rows):
+def fingerprint(rows):
     """The shape of a result and the sum of its first number, on which all readers must agree."""
     numbers = (
         column

@@ -8,11 +8,23 @@ import duckdb
 import polars as pl
 import pyarrow as pa
 import pyarrow.dataset as ds
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 import lakehouse_offload as lo
+from lakehouse_offload.storage.s3_access import S3Access
 
 _OPERATORS = {"<": operator.lt, "<=": operator.le, "=": operator.eq, ">": operator.gt}
-_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+
+
+class _S3ForDuckDB(ArrowFSWrapper):
+    """DuckDB's own S3 client is an extension that it would have to download."""
+
+    protocol = "s3"
+
+
+def filesystem_of(storage_options):
+    return S3Access.from_delta(storage_options).filesystem("") if storage_options else None
 
 
 def read_pyiceberg(stored, query):
@@ -43,13 +55,18 @@ def read_embedded(stored, query):
 def read_pyarrow(stored, query):
     where = _expression(query)
     columns = list(query.columns) or None
+    paths = [location.removeprefix("s3://") for location in stored.files]
+    filesystem = filesystem_of(stored.storage_options)
     return _aggregated(
-        lambda: ds.dataset(stored.files).to_table(columns=columns, filter=where), query
+        lambda: ds.dataset(paths, filesystem=filesystem).to_table(columns=columns, filter=where),
+        query,
     )
 
 
 def read_duckdb(stored, query):
-    connection = duckdb.connect(config=_OFFLINE).execute("set enable_progress_bar = false")
+    connection = duckdb.connect(config=OFFLINE).execute("set enable_progress_bar = false")
+    if filesystem := filesystem_of(stored.storage_options):
+        connection.register_filesystem(_S3ForDuckDB(filesystem))
 
     def run():
         connection.read_parquet(stored.files).create_view("t")
@@ -59,8 +76,11 @@ def read_duckdb(stored, query):
 
 
 def read_polars(stored, query):
+    options = {name.lower(): value for name, value in stored.storage_options.items()}
+
     def run():
-        frame = pl.SQLContext(t=pl.scan_parquet(stored.files)).execute(query.sql())
+        files = pl.scan_parquet(stored.files, storage_options=options or None)
+        frame = pl.SQLContext(t=files).execute(query.sql())
         return frame.collect().to_arrow(compat_level=pl.CompatLevel.newest())
 
     return run
@@ -104,7 +124,7 @@ def _aggregated(read, query):
     """Readers that cannot aggregate hand their rows to DuckDB, as their users do."""
     if not query.aggregate:
         return read
-    connection = duckdb.connect(config=_OFFLINE)
+    connection = duckdb.connect(config=OFFLINE)
     return lambda: (
         connection.from_arrow(read()).query("t", query.sql(filtered=False)).to_arrow_table()
     )

@@ -127,8 +127,9 @@ def test_demo_offloads_on_a_real_cluster(ceph_installed):
     result = run_program("demo", "--rows", 400_000)
     assert result.returncode == 0, result.stderr
     assert "real Ceph cluster" in result.stdout
-    assert "The rows agree" in result.stdout
-    assert re.search(r"Row groups: [1-9]\d* offloaded, 0 read locally", result.stdout)
+    assert len(re.findall("The rows agree", result.stdout)) == 3
+    assert len(re.findall(r"Row groups: [1-9]\d* offloaded, 0 read locally", result.stdout)) == 3
+    assert "warm server" in result.stdout
 
 
 def test_demo_runs_embedded_without_ceph():
