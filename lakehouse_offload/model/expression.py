@@ -137,7 +137,8 @@ def recover(value: Expression, otherwise: Expression) -> Apply:
 def representative(value: Expression, by: Sequence[Expression] = ()) -> Apply:
     """A group key that does not tell groups apart: `by` does, together with the other keys.
 
-    It is the value in a group's first row. A row in which one of `by` fails is a group of its own.
+    It is the value in a row that the keys cannot tell from the group's own rows.
+    A row in which one of `by` fails is a group of its own.
     """
     return Apply(value.type, (value, *by), "representative")
 

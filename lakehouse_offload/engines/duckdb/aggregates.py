@@ -107,15 +107,18 @@ class Grouping:
             whole.get(one.path, one) if isinstance(one, kernel.ColumnRef) else one
             for one in self._by
         ]
-        computed = [one for one in by if one not in whole.values()]
+        # Each value goes with the first column that it reads.
+        owners = {one: kernel.paths_in([one])[:1] or list(whole)[:1] for one in by}
         keys: list[kernel.Expression] = []
-        for column in whole.values():
-            if column in by and not computed:
+        for path, column in whole.items():
+            own = [one for one in by if owners[one][0][:1] == path]
+            if own == [column]:
                 keys.append(column)
             else:
-                is_plain = column.type in (pa.string(), pa.large_string()) and column not in by
-                value = abridged(column, computed) if is_plain else column
-                keys.append(kernel.representative(value, [] if keys else by))
+                is_plain = column.type in (pa.string(), pa.large_string())
+                keys.append(
+                    kernel.representative(abridged(column, by) if is_plain else column, own)
+                )
         return Aggregation(self.columns, keys, list(self._measures))
 
     def add_key(self, key: Expression) -> None:

@@ -95,7 +95,8 @@ class Policy:
         """With LZ4, even a mistaken estimate costs the link little."""
         reply = self.share(group, limit) * _lz4_bytes(group)
         is_clear = reply + _request_bytes(group) <= _CLEAR_WIN * group.stored_bytes
-        return Choice("Lz4", reply) if is_clear else None
+        # Groups are few, or else mostly keys that only zstd makes much smaller.
+        return Choice("Zstd" if group.residual.is_reduced else "Lz4", reply) if is_clear else None
 
     def wants_count(self, group: RowGroupScan, limit: int | None) -> bool:
         """Tell whether the OSD should count the matches of a row group that is no clear win.

@@ -83,6 +83,7 @@ QUERIES = _listed("""
     select ok, count(distinct tz::date), approx_count_distinct(u) from t group by rollup (ok)
     select count_if(i > k), count(*) filter (s < u), sum(ok), bool_or(f > 1), bool_and(ok) from t
     select count_if(ok), count(*) filter (ok), min(s), count(distinct s) from t where i = -99
+    select tz::date, i < k, hour(ts) + i % 2, count(distinct id), count(*) from t group by all
     select distinct length(s) // 3, year(ts) from t
     select sum(case when ok then price else 0 end), max((j ->> 'n')::int) from t group by k
     select sum(i * i) filter (i < 100) from t
@@ -273,8 +274,33 @@ def test_only_a_structs_named_field_is_read(query, tmp_path):
     assert profile.bytes_received < (tmp_path / "rows.parquet").stat().st_size / 10
 
 
+def test_many_distinct_values_travel_in_few_bytes(tmp_path, cluster):
+    count, side = 20_000, Osds(cluster)
+    moments = pa.array([n * 7_654_321 for n in range(count)], pa.timestamp("us"))
+    rows = pa.table({"ts": moments, "user": [n * 7919 % 30_011 for n in range(count)]})
+    table = side.place(parquet_table(rows, tmp_path, side.properties, count))
+    query = "select ts::date, count(distinct user) from t group by 1"
+    lo.sql(query, t=table)  # The footer is read once.
+    with side.reading() as profile:
+        assert_same_answer(lo.sql(query, t=table), Oracle(t=rows).answer(query))
+    assert profile.bytes_received < 2 * count
+
+
 def test_explain_names_what_storage_lacks(shop):
     lines = explained("select count(*) from t where md5(item) < 'a'", **shop)
     assert "Not pushed: storage lacks md5(VARCHAR) in this form" in lines
     lines = explained("select median(id) from t group by shop", **shop)
     assert "Not pushed: median has no partial form" in lines
+
+
+def test_a_costly_expression_gives_its_osd_back(tmp_path, cluster):
+    """One row would take seconds, so the OSD gives up and the client computes it."""
+    side, nested = Osds(cluster), "s"
+    for _ in range(20):
+        nested = f"upper(lower({nested}))"
+    rows = pa.table({"s": ["é" * 1_500_000]})
+    table = side.place(parquet_table(rows, tmp_path, side.properties | {"offload.mode": "auto"}))
+    with lo.profile() as profile:
+        assert lo.sql(f"select max(length({nested})) from t", t=table)[0].to_pylist() == [1_500_000]
+    assert profile.row_groups_offloaded == 0
+    assert any("too large" in str(decision).lower() for decision in profile.decisions)
