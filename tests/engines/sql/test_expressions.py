@@ -1,5 +1,6 @@
 """Computed filters, keys and arguments are pushed, and give DuckDB's answers and errors."""
 
+import random
 import re
 import sys
 from contextlib import nullcontext
@@ -294,13 +295,17 @@ def test_explain_names_what_storage_lacks(shop):
 
 
 def test_a_costly_expression_gives_its_osd_back(tmp_path, cluster):
-    """One row would take seconds, so the OSD gives up and the client computes it."""
+    """One row takes a second or more, so the OSD gives up and the client computes it."""
     side, nested = Osds(cluster), "s"
     for _ in range(20):
         nested = f"upper(lower({nested}))"
-    rows = pa.table({"s": ["é" * 1_500_000]})
-    table = side.place(parquet_table(rows, tmp_path, side.properties | {"offload.mode": "auto"}))
+    rows = pa.table(
+        {"s": [text := "".join(random.Random(1).choices("éàüabc", k=1_500_000)), *"a" * 99]}
+    )
+    table = side.place(
+        parquet_table(rows, tmp_path, side.properties | {"offload.mode": "auto"}, 100)
+    )
     with lo.profile() as profile:
-        assert lo.sql(f"select max(length({nested})) from t", t=table)[0].to_pylist() == [1_500_000]
+        assert lo.sql(f"select max(length({nested})) from t", t=table)[0].to_pylist() == [len(text)]
     assert profile.row_groups_offloaded == 0
-    assert any("too large" in str(decision).lower() for decision in profile.decisions)
+    assert "too large" in str(profile.decisions).lower()
