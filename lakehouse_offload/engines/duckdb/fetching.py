@@ -6,7 +6,7 @@ size. A read that is too large for that stays a stream, with an estimate of its 
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 
 import pyarrow as pa
@@ -14,7 +14,7 @@ import pyarrow as pa
 from lakehouse_offload.engines.duckdb.estimates import Estimate, row_bytes
 from lakehouse_offload.engines.duckdb.join_filters import Keys, distinct_keys
 from lakehouse_offload.engines.duckdb.plan import Key
-from lakehouse_offload.engines.duckdb.preaggregation import Preaggregate
+from lakehouse_offload.engines.duckdb.preaggregation import Preaggregate, Preaggregates
 from lakehouse_offload.engines.duckdb.reads import KeyFilter, TableRead
 from lakehouse_offload.model.columns import Column, Path
 from lakehouse_offload.model.predicate import TRUE, Predicate, all_of, any_of, conjuncts
@@ -33,7 +33,7 @@ _WEAKEST_SHARE = 0.9
 # A request of this size costs a round trip and no more.
 _FREE_BYTES = 4 << 10
 _MOST_GROUPS = 0.35
-FEWEST_ROWS_TO_GROUP = 10_000
+_FEWEST_ROWS_TO_GROUP = 10_000
 _FEWEST_ROWS_TO_FIX = 20_000
 
 
@@ -42,10 +42,14 @@ class Fetcher:
         self,
         reads: Mapping[int, TableRead],
         joins: Iterable[tuple[Key, Key]],
-        preaggregates: Mapping[int, Preaggregate],
+        preaggregates: Preaggregates | None,
+        apply_having: Callable[[TableRead], None],
         only_predict: bool,
     ) -> None:
-        self._preaggregates = dict(preaggregates)
+        self._preaggregates, self._apply_having = preaggregates, apply_having
+        self._grouped: list[Preaggregate] = []
+        self._settled: set[int] = set()
+        """The reads whose grouping has been decided."""
         self._reads, self._only_predict = reads, only_predict
         self._joins = [(o, t) for o, t in joins if o.mark != t.mark and reads[t.mark].takes_keys]
         self._estimates = {mark: Estimate(read) for mark, read in reads.items()}
@@ -66,6 +70,8 @@ class Fetcher:
             if self._only_predict:
                 self._predict(joins)
             elif self._hold([self._reads[mark] for mark in marks], is_wanted=bool(joins)):
+                if joins and self._reads[marks[0]].has_having:
+                    self._apply_having(self._reads[marks[0]])
                 self._pass_keys(joins)
 
     def _share(self, mark: int) -> float:
@@ -78,7 +84,7 @@ class Fetcher:
 
     def _is_filtered(self, mark: int) -> bool:
         read = self._reads[mark]
-        is_cut = read.predicate != TRUE or read.limit is not None
+        is_cut = read.predicate != TRUE or read.limit is not None or read.has_having
         return is_cut or self._share(mark) < _WEAKEST_SHARE
 
     def _rank(self, mark: int) -> float:
@@ -103,7 +109,7 @@ class Fetcher:
                 test = keys.best_test(before)
                 is_free = test.sent_bytes < _FREE_BYTES * self._estimates[mark].row_groups
                 saved = before * (1 - test.share)
-                if test.share < _WEAKEST_SHARE and (is_free or 2 * test.sent_bytes < saved):
+                if test.share < _WEAKEST_SHARE and (is_free or 4 * test.sent_bytes < saved):
                     found = KeyFilter(origin, test.build(), count, test.form)
                     share *= 1 if keys.is_guess else test.share
                 else:
@@ -111,24 +117,43 @@ class Fetcher:
             read.key_filters[keys.path] = found
         read.likely_rows = self._estimates[mark].rows(share)
 
+    def _candidates(self, mark: int) -> dict[int, Preaggregate]:
+        """A small read is not looked at, unless EXPLAIN will want the reason from it."""
+        if not self._preaggregates or mark in self._settled:
+            return {}
+        largest = max(self._estimates, key=lambda one: self._estimates[one].stored_rows)
+        route = self._reads[mark].reference.route
+        is_needed = mark == largest or (route is not None and len(route.tables) > 1)
+        if is_needed or self._preaggregates.is_direct(mark) or self._is_large(mark):
+            return self._preaggregates.of(mark)
+        return {}
+
+    def _is_large(self, mark: int) -> bool:
+        return self._estimates[mark].rows(self._share(mark)) >= _FEWEST_ROWS_TO_GROUP
+
     def _choose_grouping(self, mark: int, is_shared: bool) -> None:
-        if not (candidate := self._preaggregates.get(mark)):
+        peers = self._candidates(mark)
+        peers = peers if self._settled.isdisjoint(peers) else {}
+        self._settled |= {mark, *peers}
+        if not peers:
             return
-        peers = {peer: self._preaggregates.pop(peer) for peer in candidate.peers}
-        read, rows = self._reads[mark], self._reads[mark].likely_rows or 0
-        most = max(rows, *(self._estimates[peer].rows(self._share(peer)) for peer in peers))
-        in_each = max(rows / max(self._estimates[mark].row_groups, 1), 1)
-        share, obstacle = 1.0, ""
+        candidate, read = peers[mark], self._reads[mark]
+        rows, share, obstacle = read.likely_rows or 0, 1.0, ""
+        rivals = [one for one in self._grouped if one.aggregate is candidate.aggregate]
         if is_shared:
             obstacle = "the scan is shared"
+        elif any(one.merges or candidate.merges for one in rivals):
+            obstacle = "another table's rows are grouped for it"
         elif candidate.is_direct and not read.tested_in_client:
             pass
-        elif most < FEWEST_ROWS_TO_GROUP:
+        elif not any(map(self._is_large, peers)):
             obstacle = "few rows match anyway"
         elif self._only_predict:
-            obstacle = "it depends on a sample of the rows, which only EXPLAIN ANALYZE reads"
-        elif (share := candidate.likely_share(read, in_each)) > _MOST_GROUPS and rows >= most / 4:
-            obstacle = "its groups have too few rows each"
+            obstacle = "that depends on a sample of the rows, which only EXPLAIN ANALYZE reads"
+        elif self._is_large(mark):
+            in_each = max(rows / max(self._estimates[mark].row_groups, 1), 1)
+            if (share := candidate.likely_share(read, in_each)) > _MOST_GROUPS:
+                obstacle = "its groups have too few rows each"
         for peer, grouping in peers.items():
             if not obstacle:
                 self._reads[peer].grouping, self._reads[peer].is_preaggregated = grouping, True
@@ -136,12 +161,8 @@ class Fetcher:
             elif grouping.aggregate:
                 self._reads[peer].refuse("the aggregate", obstacle)
         if not obstacle:
-            read.likely_rows = rows * max(share, 0.001)
-            # An aggregate can merge the partial results of only one side of a join.
-            for other, rival in list(self._preaggregates.items()):
-                if rival.aggregate is candidate.aggregate and (rival.merges or candidate.merges):
-                    del self._preaggregates[other]
-                    self._reads[other].refuse("the aggregate", "another table's rows are grouped")
+            read.likely_rows = min(rows * max(share, 0.001), self._estimates[mark].rows())
+            self._grouped.append(candidate)
 
     def _sharing(self, first: int) -> list[int]:
         """Return a read, and the others of its table that cost less in one scan with it."""
@@ -170,10 +191,9 @@ class Fetcher:
 
     def _could_be_grouped(self, mark: int) -> bool:
         """Tell whether its partial aggregates are likely to be few."""
-        rows = self._estimates[mark].rows(self._share(mark))
-        if not (candidate := self._preaggregates.get(mark)):
+        if not (candidate := self._candidates(mark).get(mark)):
             return False
-        return candidate.is_direct or (len(candidate.keys) < 2 and rows >= FEWEST_ROWS_TO_GROUP)
+        return candidate.is_direct or (len(candidate.keys) < 2 and self._is_large(mark))
 
     def _rows_wanted(self, mark: int) -> object:
         """Reads with one filter, and as many keys for the same columns, likely want the same."""
@@ -196,6 +216,8 @@ class Fetcher:
         first, is_shared = reads[0], len(reads) > 1
         fix_tested_columns(reads)
         size = (first.likely_rows or 0) * _row_bytes(first) * _DECODED_TO_SENT
+        if is_wanted and first.has_having:
+            size = 0  # Statistics overestimate groups, and nothing else could narrow its joins.
         if size > (self._room if is_wanted or is_shared else min(self._room, _SMALL_BYTES)):
             return False
         if is_shared:

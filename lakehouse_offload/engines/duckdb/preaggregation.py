@@ -59,9 +59,7 @@ class Preaggregate(Grouping):
     def __init__(self, columns: Sequence[Column], access: Access, ascent: _Ascent) -> None:
         super().__init__(columns, access.time_zone)
         self.aggregate = ascent.aggregate
-        self.peers: Sequence[int] = (access.mark,)
-        """The reads that must all use theirs, or none."""
-        self.is_direct = (access.consumer or {}).get("type") in _GROUPINGS
+        self.is_direct = _is_direct(access)
         """Only filters and projections stand below the query's grouping."""
         self._ascent = ascent
         for key in ascent.keys:
@@ -136,41 +134,67 @@ class Preaggregate(Grouping):
             self.add_key(key)
 
 
-def preaggregates(reads: Mapping[int, TableRead], plan: QueryPlan) -> dict[int, Preaggregate]:
-    """Return what each read could send in place of its rows. Note the reason where it cannot."""
-    accesses = {
-        access.mark: (access, ascent)
-        for access in plan.accesses
-        if reads[access.mark].takes_keys and reads[access.mark].is_plain
-        if _has_plain_names(reads[access.mark]) and (ascent := _ascent(access, plan))
-    }
-    merging, found, refusals = {}, {}, {}
-    for mark, (access, ascent) in accesses.items():
-        if reads[mark].reference.route:
+class Preaggregates:
+    """What each read could send in place of its rows. It is worked out only when asked for."""
+
+    def __init__(self, reads: Mapping[int, TableRead], plan: QueryPlan) -> None:
+        self._reads, self._plan = reads, plan
+        self._accesses = {
+            access.mark: access
+            for access in plan.accesses
+            if reads[access.mark].takes_keys and reads[access.mark].is_plain
+        }
+        self._known: dict[int, dict[int, Preaggregate]] = {}
+
+    def is_direct(self, mark: int) -> bool:
+        return mark in self._accesses and _is_direct(self._accesses[mark])
+
+    def of(self, mark: int) -> dict[int, Preaggregate]:
+        """Return a read's, and those of the reads that must use theirs along with it.
+
+        If there is none, the read is told why.
+        """
+        if mark not in self._known:
+            self._known[mark] = {}
             try:
-                candidate = Preaggregate(reads[mark].table.columns, access, ascent)
-                candidate.merge_calls(reads[mark].reference)
-                merging[mark] = candidate
+                self._known[mark] = self._merging(mark) or self._in_place(mark)
             except UnpushableError as refusal:
-                refusals[mark] = refusal
-    for mark, candidate in merging.items():
-        route = reads[mark].reference.route
-        peers = [other for other, one in reads.items() if one.reference.route is route]
-        forms = [
-            (one.merges, [p.field for p in one.partials]) if (one := merging.get(peer)) else None
-            for peer in peers
-        ]
-        if candidate.merges and all(form == forms[0] for form in forms):
-            found[mark], candidate.peers = candidate, peers
-    for mark in accesses.keys() - found.keys():
-        try:
-            candidate = Preaggregate(reads[mark].table.columns, *accesses[mark])
-            candidate.sum_in_place()
-            found[mark] = candidate
-        except UnpushableError as refusal:
-            if accesses[mark][1].aggregate:
-                reads[mark].refuse("the aggregate", str(refusals.get(mark, refusal)))
-    return found
+                try:
+                    self._known[mark] = self._in_place(mark)
+                except UnpushableError:
+                    if (ascent := self._ascent(mark)) and ascent.aggregate:
+                        self._reads[mark].refuse("the aggregate", str(refusal))
+        return self._known[mark]
+
+    def _merging(self, mark: int) -> dict[int, Preaggregate]:
+        route, found = self._reads[mark].reference.route, {}
+        for peer, table in self._reads.items() if route else ():
+            if table.reference.route is route:
+                if not (candidate := self._new(peer)):
+                    return {}
+                candidate.merge_calls(table.reference)
+                found[peer] = candidate
+        forms = [(one.merges, [p.field for p in one.partials]) for one in found.values()]
+        return found if all(form[0] and form == forms[0] for form in forms) else {}
+
+    def _in_place(self, mark: int) -> dict[int, Preaggregate]:
+        if not (candidate := self._new(mark)):
+            return {}
+        candidate.sum_in_place()
+        return {mark: candidate}
+
+    def _new(self, mark: int) -> Preaggregate | None:
+        if not (ascent := self._ascent(mark)):
+            return None
+        return Preaggregate(self._reads[mark].table.columns, self._accesses[mark], ascent)
+
+    def _ascent(self, mark: int) -> _Ascent | None:
+        is_possible = mark in self._accesses and _has_plain_names(self._reads[mark])
+        return _ascent(self._accesses[mark], self._plan) if is_possible else None
+
+
+def _is_direct(access: Access) -> bool:
+    return (access.consumer or {}).get("type") in _GROUPINGS
 
 
 def _has_plain_names(table: TableRead) -> bool:
@@ -191,6 +215,8 @@ def _ascent(access: Access, plan: QueryPlan) -> _Ascent | None:
         elif kind == "PROJECTION":
             columns = [read(one, columns) for one in node["expressions"]]
         elif kind == "AGGREGATE_AND_GROUP_BY":
+            if any(_name(call) == "first" for call in node["expressions"]):
+                return None  # DuckDB's own, for a scalar subquery.
             return _Ascent([*keys, *(read(one, columns) for one in node["groups"])], node, columns)
         elif kind == "DISTINCT" and node["distinct_type"] == "DISTINCT":
             return _Ascent([*keys, *columns])

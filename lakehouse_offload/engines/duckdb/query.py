@@ -3,9 +3,11 @@
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lakehouse_offload.engines.duckdb.database import (
     Database,
@@ -15,7 +17,7 @@ from lakehouse_offload.engines.duckdb.database import (
 )
 from lakehouse_offload.engines.duckdb.fetching import Fetcher, fix_tested_columns
 from lakehouse_offload.engines.duckdb.plan import QueryPlan
-from lakehouse_offload.engines.duckdb.preaggregation import preaggregates
+from lakehouse_offload.engines.duckdb.preaggregation import Preaggregates
 from lakehouse_offload.engines.duckdb.reads import TableRead
 from lakehouse_offload.engines.duckdb.session import Session
 from lakehouse_offload.engines.duckdb.statements import Statement, split
@@ -140,7 +142,7 @@ class Query:
                 cleanup.enter_context(database.transaction(keeps_changes=session is not None))
                 reads, plan = self._plan(database, syntax, stand_ins, not obstacle)
                 obstacle = "the query has a volatile function" if syntax.is_volatile else obstacle
-                candidates = {} if obstacle or syntax.reads_types else preaggregates(reads, plan)
+                candidates = None if obstacle or syntax.reads_types else Preaggregates(reads, plan)
             except RecursionError:
                 raise UnrecognisedError("it nests too deeply") from None
             self._reads = list(reads.values())
@@ -149,8 +151,9 @@ class Query:
                 if obstacle and _is_aggregated(read, plan):
                     read.refuse("the aggregate", obstacle)
             self._pin(syntax.tables)
-            if plan.has_joins or candidates:
-                Fetcher(reads, plan.joins, candidates, step.only_explain).fetch()
+            if plan.has_joins or (candidates and any(map(candidates.of, reads))):
+                apply_having = partial(_apply_having, database, syntax)
+                Fetcher(reads, plan.joins, candidates, apply_having, step.only_explain).fetch()
             elif not step.only_explain:
                 for read in self._reads:
                     fix_tested_columns([read])
@@ -194,17 +197,35 @@ def _is_aggregated(read: TableRead, plan: QueryPlan) -> bool:
     return any(one and one["type"] == "LOGICAL_AGGREGATE_AND_GROUP_BY" for one in consumers)
 
 
-def _rewritten(syntax: Syntax, reads: Iterable[TableRead]) -> str:
-    grouped = {
-        read.reference: Partials(
-            [partial.field.name for partial in grouping.partials],
-            grouping.merges,
-            grouping.select_list,
-            is_filtered=not read.is_preaggregated,
+def _partials(read: TableRead) -> Partials:
+    grouping = read.grouping
+    assert grouping is not None
+    names = [one.field.name for one in grouping.partials]
+    return Partials(names, grouping.merges, grouping.select_list, not read.is_preaggregated)
+
+
+def _apply_having(database: Database, syntax: Syntax, read: TableRead) -> None:
+    """Drop the held groups that the query will drop, so that their keys can narrow other reads."""
+    key, name = read.reference.having_key, f"{read.reference.stream_name}_groups"
+    assert key is not None
+    at = [name.lower() for name in read.names].index(key["column_names"][-1].lower())
+    if not (read.held and pa.types.is_integer(read.held[0][at].type)):
+        return
+    database.add_input(name, Stream(read).to_table())
+    try:
+        (rows,) = database.run_rewritten(
+            syntax.kept_groups(read.reference, _partials(read), name), False
         )
-        for read in reads
-        if (grouping := read.grouping)
-    }
+    except UnrecognisedError:  # It names a column of an outer query.
+        return
+    if rows[0].type == read.held[0][at].type:
+        held = pa.Table.from_batches(read.held)
+        read.held = held.filter(pc.is_in(held[at], rows[0].combine_chunks())).to_batches()
+        read.likely_rows = sum(map(len, read.held))
+
+
+def _rewritten(syntax: Syntax, reads: Iterable[TableRead]) -> str:
+    grouped = {read.reference: _partials(read) for read in reads if read.grouping}
     try:
         return syntax.rewritten(grouped)
     except RecursionError:

@@ -113,6 +113,14 @@ class TableRead:
         self.refusals.setdefault(part, reason)
 
     @property
+    def has_having(self) -> bool:
+        """Tell whether a HAVING could drop some of its groups before the query runs."""
+        key = self.reference.having_key
+        names = [name.lower() for name in self.names]
+        is_own = self.grouping is not None and not self.is_preaggregated
+        return is_own and key is not None and key["column_names"][-1].lower() in names
+
+    @property
     def is_plain(self) -> bool:
         """Tell whether it asks storage for rows as they are, so that more rows do no harm."""
         return self.source is not None and not self.grouping and self.limit is None

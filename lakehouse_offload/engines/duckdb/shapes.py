@@ -13,6 +13,7 @@ Node = dict[str, Any]
 UNKNOWN = "UNKNOWN"
 """The kind of the operators and expressions that were blanked out."""
 
+_CONTAINERS = (dict, list)
 _NULL = type(None)
 _LOCATION = "query_location query_location_length"
 
@@ -23,11 +24,17 @@ def fits(value: Any, shape: Any) -> bool:
     if isinstance(shape, type):
         return isinstance(value, shape)
     if isinstance(shape, dict):
-        return (
-            isinstance(value, dict)
-            and value.keys() == shape.keys()
-            and all(inner is object or fits(value[key], inner) for key, inner in shape.items())
-        )
+        if not isinstance(value, dict) or value.keys() != shape.keys():
+            return False
+        # A plain loop, since this runs for every key of every node.
+        for key, inner in shape.items():
+            if (
+                inner is not object
+                and type(value[key]) is not inner
+                and not fits(value[key], inner)
+            ):
+                return False
+        return True
     if isinstance(shape, set):
         return isinstance(value, str) and value in shape
     if isinstance(shape, list):
@@ -49,8 +56,11 @@ def objects_in(tree: Any, skipped: tuple[str, ...] = ()) -> Iterator[Node]:
         inner = pending.pop()
         if isinstance(inner, dict):
             yield inner
-            inner = [value for key, value in inner.items() if key not in skipped]
-        pending += [item for item in reversed(inner) if item and isinstance(item, dict | list)]
+            if skipped:
+                inner = [value for key, value in inner.items() if key not in skipped]
+            else:
+                inner = inner.values()
+        pending += [item for item in reversed(inner) if item and type(item) in _CONTAINERS]
 
 
 def nodes_in(tree: Any, into_subqueries: bool = True) -> Iterator[Node]:
@@ -247,8 +257,9 @@ def is_known_syntax(statement: Any) -> bool:
         return False
     for node in objects_in(statement):
         kind = str(node.get("type"))
-        if any(_GIVEN_AWAY_BY[key] != kind for key in node.keys() & _GIVEN_AWAY_BY):
-            return False
+        for key in node.keys() & _GIVEN_AWAY_BY.keys():
+            if _GIVEN_AWAY_BY[key] != kind:
+                return False
         if kind in _SYNTAX and not fits(node, _SYNTAX[kind]):
             return False
     return True

@@ -7,6 +7,7 @@ version that is run reads a stream for each reference, and merges partial aggreg
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from lakehouse_offload.engines.duckdb.database import Database, UnrecognisedError
@@ -62,6 +63,17 @@ class Reference:
     @property
     def alias(self) -> str:
         return str(self.node["alias"] or self.node["table_name"])
+
+    @cached_property
+    def having_key(self) -> Node | None:
+        """The first column that `block` groups by, if its HAVING can be applied on its own."""
+        block = self.block
+        if not (block and block["having"]) or self.node["column_name_alias"]:
+            return None
+        keys: list[Node] = block["group_expressions"]
+        is_plain = len(block["group_sets"]) == 1 and all(k["type"] == "COLUMN_REF" for k in keys)
+        has_subquery = any(node["type"] == "SUBQUERY" for node in nodes_in(block))
+        return keys[0] if keys and is_plain and not has_subquery else None
 
     @property
     def stream_name(self) -> str:
@@ -151,6 +163,24 @@ class Syntax:
 
     def rewritten(self, grouped: Mapping[Reference, Partials]) -> str:
         """Return the version to run."""
+        return self._database.texts([_replaced(self._tree, self._changes(grouped))])[0]
+
+    def kept_groups(self, reference: Reference, partials: Partials, rows_name: str) -> str:
+        """Return a query for the `having_key` of the groups that pass the HAVING of a reference's
+        block, over its partial aggregates in `rows_name`."""
+        block, key = reference.block, reference.having_key
+        assert block is not None
+        assert key is not None
+        parts = nodes_in([block["having"], block["group_expressions"]])
+        words = {node["column_names"][-1].lower() for node in parts if node["type"] == "COLUMN_REF"}
+        items = [key, *(item for item in block["select_list"] if item["alias"].lower() in words)]
+        dropped = {"modifiers": [], "qualify": None, "where_clause": None}
+        changes = self._changes({reference: partials})
+        changes[id(reference.node)] = self._in_place_of(reference, f"FROM {rows_name}")
+        node = _replaced(block | dropped | {"select_list": items}, changes)
+        return self._database.texts([self._tree | {"node": node}])[0]
+
+    def _changes(self, grouped: Mapping[Reference, Partials]) -> dict[int, Node]:
         changes: dict[int, Node] = {}
         for reference in self.references:
             text = f"FROM {reference.stream_name}"
@@ -166,7 +196,7 @@ class Syntax:
             for mark, text in partials.merges.items():
                 call = reference.calls[mark]
                 changes[id(call)] = {**self._expression(text), "alias": call["alias"]}
-        return self._database.texts([_replaced(self._tree, changes)])[0]
+        return changes
 
     def _parsed(self, query: str, views: Mapping[str, View]) -> Node:
         """Return a query's tree, with a subquery in the place of each view."""
@@ -324,7 +354,7 @@ def _replaced(tree: Any, changes: Mapping[int, Node]) -> Any:
         return [_replaced(item, changes) for item in tree]
     return (
         {
-            key: _replaced(value, changes) if value and isinstance(value, dict | list) else value
+            key: _replaced(value, changes) if value and type(value) in (dict, list) else value
             for key, value in changes.get(id(tree), tree).items()
         }
         if isinstance(tree, dict)

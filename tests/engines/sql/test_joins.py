@@ -31,6 +31,8 @@ ROWS = {
 }
 CHAIN = "select id from sales join items using (item) join brands using (brand) where name = 'c'"
 FETCHED = {
+    "select note from sales join (select item, sum(id) n from sales group by item "
+    "having n > 295000) using (item)": ("Aggregate: sum by item", 16_000),
     CHAIN: ("Join filter: item in items.item (300 keys, as a bitmap)", 4300),
     "select b.id from sales a join sales b using (sparse) where a.shop = 1": (
         "Join filter: sparse in a.sparse (2,000 keys, as a Bloom filter)",
@@ -167,6 +169,8 @@ NOT_GROUPED = {
     "select count(*), sum(random() * 0) from sales": "the query has a volatile function",
     "select count(*) from shops left join sales using (shop)": None,
     "select (select count(*) from sales s where s.shop = item) from brands b(item)": None,
+    "from brands b where brand in (select shop from sales group by shop having min(id) > b.brand)":
+        None,
     f"select count(*), max(sales) from {JOINED}": None,
     f"select max(#9), count(*) from {JOINED}": None,
     "select typeof(max(t)), sum(n) from (select shop n, typeof(shop) t from sales)": None,
