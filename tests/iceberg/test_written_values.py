@@ -262,3 +262,12 @@ def test_dynamic_overwrites_conflict_only_over_the_same_partition(catalog):
     with pytest.raises(lo.OffloadError, match="added rows"):
         third.dynamic_partition_overwrite(pa.table({"x": [2]}))
     assert sorted(third.refresh().scan().to_arrow()["x"].to_pylist()) == [1, 11]
+
+
+def test_a_dynamic_overwrite_keeps_the_days_between_those_of_each_group(catalog):
+    days = pa.array(range(80), pa.date32())
+    rows = pa.table({"x": days, "y": [0, 1] * 40})
+    table = partitioned(catalog, rows, ("x", "day"), ("y", "identity"))
+    table.append(pa.table({"x": days, "y": [1, 0] * 40}))
+    table.dynamic_partition_overwrite(rows)
+    assert table.scan().count() == 160

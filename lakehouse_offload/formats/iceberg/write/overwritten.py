@@ -57,13 +57,13 @@ class _Field:
             return len(_runs(values)) <= _MAX_RANGES
         return isinstance(self.field.transform, transforms.IdentityTransform)
 
-    def test(self, values: Sequence[Any], with_gaps: bool = False) -> Predicate:
+    def test(self, values: Sequence[Any], may_widen: bool = False) -> Predicate:
         """Unlike in a filter, null and NaN equal themselves, and the two zeros differ."""
         path, present = self.source.path, [value for value in values if value is not None]
         nulls = [IsNull(path)] if len(present) < len(values) else []
         if isinstance(self.field.transform, transforms.TimeTransform):
             runs = _runs(present)
-            if with_gaps and len(runs) > _MAX_RANGES:
+            if may_widen and len(runs) > _MAX_RANGES:
                 runs = [(runs[0][0], runs[-1][1])]
             return any_of([*nulls, *itertools.starmap(self._between, runs)])
         return any_of([*nulls, *map(self._holds, present)]) if self.is_exact(values) else TRUE
@@ -117,7 +117,8 @@ class Overwritten:
         if all(field.is_exact(values) for field, values in columns):
             return RowFilter(_in_partitions(self._fields, partitions))
         predicate = all_of(
-            field.test([*{repr(v): v for v in values}.values()]) for field, values in columns
+            field.test([*{repr(v): v for v in values}.values()], may_widen=True)
+            for field, values in columns
         )
         names = tuple(dict.fromkeys(field.source.path[0] for field in self._fields))
         keep = partial(self._within, {repr(values) for values in partitions})
