@@ -34,6 +34,7 @@ from lakehouse_offload.rowstore.fields import KeyChangedError, key_columns, row_
 from lakehouse_offload.rowstore.objects import RowChange, RowObjects
 from lakehouse_offload.rowstore.selection import Selection
 from lakehouse_offload.rowstore.served import ServedRowObjects
+from lakehouse_offload.storage.s3_access import is_s3
 
 _FORMAT_VERSION = 1
 _UNDONE_PREFIX = "undone."
@@ -170,7 +171,7 @@ def objects_of(committed: Committed) -> RowObjects:
     definition = committed.definition or committed.inherited
     assert definition
     source = committed.source
-    if source.settings.servers and not source.settings.ceph_conf:
+    if source.settings.servers and not source.settings.ceph_conf and is_s3(source.root):
         return ServedRowObjects(definition, source)
     return RowObjects(definition, source.settings, source.name)
 

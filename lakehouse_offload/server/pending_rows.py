@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from lakehouse_offload import _native
 from lakehouse_offload.ceph.connection import CephError, connect
-from lakehouse_offload.errors import NotOffloadableError
+from lakehouse_offload.errors import NotOffloadableError, UnreadableError
 from lakehouse_offload.rowstore.definition import Definition
 from lakehouse_offload.rowstore.objects import RowObjects
 from lakehouse_offload.rowstore.served import READ_METHODS
@@ -61,4 +61,6 @@ def read_rows(
     except CephError as error:
         failure = {"errno": error.errno, "reason": error.reason, "remedy": error.remedy}
         return {"status": "done", **failure}, b""
+    except UnreadableError as error:
+        raise UnavailableError("the server cannot read them", "run `doctor` beside it") from error
     return {"status": "done"}, answer

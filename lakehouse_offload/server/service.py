@@ -143,7 +143,9 @@ class ScanServer(flight.FlightServerBase):  # type: ignore[misc]
             return file
 
         if fields["operation"] == "rows":
-            yield read_rows(fields, bytes(body), self._osds, authorised)
+            reply = read_rows(fields, bytes(body), self._osds, authorised)
+            self.admission.hold(place, len(reply[1]))
+            yield reply
             return
         file = authorised()
         if file.version != fields["etag"]:

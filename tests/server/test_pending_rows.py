@@ -49,8 +49,11 @@ def test_pending_rows_are_read_until_they_are_flushed_and_after(lake, server, ga
     assert profile.row_objects_offloaded + profile.row_objects_local == 2
     with pytest.raises(UnreadableError, match="cannot reach the row objects"):
         lake.offloaded_rows("id < 4")
-    with pytest.raises(lo.OffloadError):
-        lo.open_rows(lake.offloaded(**server.properties)).delete({"id": 3})
+    lake.append(numbered(100, 101))
+    rows = lo.open_rows(lake.offloaded(**server.properties))
+    assert (rows.get({"id": 1})["text"], rows.get({"id": 2})) == ("changed", None)
+    with pytest.raises(UnreadableError):
+        rows.delete({"id": 3})
     lake.pending.flush()
     assert first_texts(lake, server) == wanted
     lo.disable_rows(lake.writer)
