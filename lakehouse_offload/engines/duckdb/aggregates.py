@@ -102,7 +102,9 @@ class Grouping:
         return [without_views(narrowed(c, paths)) for c in self._table_columns if c.name in names]
 
     def reduction(self) -> Aggregation:
-        whole = {(c.name,): kernel.ColumnRef(storage_type(c.type), (c.name,)) for c in self.keys}
+        whole: dict[Path, kernel.ColumnRef] = {
+            (c.name,): kernel.ColumnRef(storage_type(c.type), (c.name,)) for c in self.keys
+        }
         by = [
             whole.get(one.path, one) if isinstance(one, kernel.ColumnRef) else one
             for one in self._by

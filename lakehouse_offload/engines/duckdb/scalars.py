@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import reduce
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -150,7 +150,7 @@ def of_text(call: Call, value: Values) -> kernel.Expression | None:
 
 
 def _of_text(
-    name: str, text: Callable[[], kernel.Expression], constants: list[str | float | None]
+    name: str, text: Callable[[], kernel.Expression], constants: list[Any]
 ) -> kernel.Expression | None:
     match name, constants:
         case (("lower" | "lcase"), []):
@@ -258,10 +258,10 @@ def of_nested(call: Call, value: Values) -> kernel.Expression | None:
                 and type_of_column(key) == wanted.type
                 and wanted.type.name in (*INTEGERS, "VARCHAR")
             ):
-                at = functions.find(searched, value(wanted))
+                place = functions.find(searched, value(wanted))
                 if name == "map_extract_value":
-                    return functions.element(searched, at)
-                is_found = kernel.comparison(">", at, kernel.literal(0))
+                    return functions.element(searched, place)
+                is_found = kernel.comparison(">", place, kernel.literal(0))
                 if isinstance(wanted, Constant) and wanted.value is not None:
                     return is_found
                 # DuckDB knows that an empty collection holds not even a null.

@@ -105,8 +105,8 @@ class Temporal:
                 if not (span["months"] or (is_instant and span["days"])) and abs(micros) < 2**60:
                     return _checked(times.add(self._micros(moment), micros), call)
             case (("+" | "-"), [days]) if (kind, days.type.name) == ("DATE", "INTEGER"):
-                span = times.multiply(kernel.cast(self._value(days), pa.int64()), DAY)
-                moved = kernel.arithmetic(call.name, self._micros(moment), span, pa.int64())
+                step = times.multiply(kernel.cast(self._value(days), pa.int64()), DAY)
+                moved = kernel.arithmetic(call.name, self._micros(moment), step, pa.int64())
                 return _checked(moved, call)
             case "-", [other] if (kind, moment.type.name, other.type.name) == (
                 "BIGINT",

@@ -77,8 +77,8 @@ def _of_moment(words: list[Any], moment: Expression, constants: list[Any]) -> Ex
                 return times.from_micros(
                     times.truncated(times.to_micros(moment), _SPANS[span]), kind
                 )
-            if found := re.fullmatch(rb"([1-9]\d{0,3})([smhd])", span):
-                width = int(found[1]) * times.WIDTHS[_SPAN_UNITS[found[2]]]
+            if fixed := re.fullmatch(rb"([1-9]\d{0,3})([smhd])", span):
+                width = int(fixed[1]) * times.WIDTHS[_SPAN_UNITS[fixed[2]]]
                 return times.from_micros(times.floor_to(times.to_micros(moment), width), kind)
     return None
 

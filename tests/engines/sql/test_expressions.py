@@ -19,7 +19,7 @@ from lakehouse_offload.scan.reduce.computation import Computation
 from lakehouse_offload.scan.run.executor import Scan
 from tests.engines.awkward import ORDINARY, ZONES, awkward_rows
 from tests.engines.sql.answers import Oracle, assert_same_answer, explained
-from tests.engines.tables import parquet_table
+from tests.engines.tables import parquet_table, table_with_pending_rows
 from tests.lakes import LAKES
 from tests.sides import Client, Osds
 
@@ -285,6 +285,40 @@ def test_many_distinct_values_travel_in_few_bytes(tmp_path, cluster):
     with side.reading() as profile:
         assert_same_answer(lo.sql(query, t=table), Oracle(t=rows).answer(query))
     assert profile.bytes_received < 2 * count
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pa.string_view(), pa.large_string(), pa.json_(), pa.dictionary(pa.int32(), pa.string())],
+)
+def test_json_in_other_layouts(kind, rows, tmp_path):
+    rows = pa.table({"j": rows["j"][:ORDINARY].cast(kind)})
+    query = "select j ->> 'a', max(len(j)), sum((j ->> 'n')::int) from t where j ~ '.*' group by 1"
+    outcome = Query(query, named_tables({"t": parquet_table(rows, tmp_path, None, 99)})).run()
+    assert outcome.reads[0].grouping, outcome.reads[0].obstacles
+    assert_same_answer(outcome.rows, Oracle(t=rows).answer(query))
+
+
+@pytest.mark.parametrize("kind", LAKES)
+def test_pending_rows_are_computed_too(kind, tmp_path, cephfs_dir, cluster):
+    table, _, texts = table_with_pending_rows(kind, tmp_path, cephfs_dir, cluster)
+    live = pa.table({"id": list(texts), "text": list(texts.values())})
+    query = "select upper(text[1:2]), count(distinct id // 3) from t where id * id < 99 group by 1"
+    assert_same_answer(lo.sql(query, t=table), Oracle(t=live).answer(query))
+
+
+def test_through_the_scan_server(rows, oracle, server, tmp_path, s3_prefix, cluster):
+    lake = LAKES["iceberg"](tmp_path, f"{s3_prefix}/t", cluster)
+    lake.create(rows.select(["id", "i", "k", "s", "j", "m", "l", "f"]))
+    table = lo.offload(lake.offloaded(), server.properties | {"offload.mode": "always"})
+    for query in (
+        "select m['a'], upper(s), count(*) filter (f < 9) from t group by all",
+        "select j ->> 'a', count(distinct l[1]) from t where json_valid(j) group by all",
+        "select id from t where upper(s) < 'B'",
+    ):
+        with lo.profile() as profile:
+            assert_same_answer(lo.sql(query, t=table), oracle.answer(query))
+        assert profile.row_groups_served
 
 
 def test_explain_names_what_storage_lacks(shop):
