@@ -206,7 +206,7 @@ def _measured(table: Table, row_filter: str, cluster: Cluster | None) -> tuple[p
         cpu = time.process_time() + (sum(mount.cpu_times()[:2]) if mount else 0)
         return time.perf_counter(), cpu
 
-    def sizes() -> Counter[object]:
+    def sizes() -> Counter[str]:
         if mount:
             return Counter(loopback=psutil.net_io_counters(pernic=True)["lo"].bytes_recv)
         if cluster:  # Loopback also carries what the gateway and the server read.
@@ -220,10 +220,10 @@ def _measured(table: Table, row_filter: str, cluster: Cluster | None) -> tuple[p
     return rows, _Cost(ended - started, cpu_after - cpu, (sizes() - before).total())
 
 
-def _received_by_connection() -> Counter[object]:
-    received: Counter[object] = Counter()
+def _received_by_connection() -> Counter[str]:
+    received: Counter[str] = Counter()
     for found in psutil.Process().net_connections("tcp"):
         with suppress(OSError), socket.fromfd(found.fd, found.family, found.type) as connection:
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-            (received[found.laddr, found.raddr],) = _TCP_INFO.unpack(info)
+            (received[f"{found.laddr} {found.raddr}"],) = _TCP_INFO.unpack(info)
     return received
