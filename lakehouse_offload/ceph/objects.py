@@ -1,10 +1,9 @@
 """How a RADOS object is named."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, slots=True)
-class ObjectName:
+class ObjectName(NamedTuple):
     pool: str
     namespace: str
     name: str

@@ -87,9 +87,11 @@ def store_refusal(root: str, options: Mapping[str, str]) -> str | None:
 
 def storage_option(options: Mapping[str, str], name: str) -> str:
     """Return a storage option in lower case. deltalake also looks in the environment."""
-    given = reversed({**os.environ, **options}.items())
     names = (name, name.removeprefix("aws_"))
-    return next((str(value).lower() for key, value in given if key.lower() in names), "")
+    for given in (options, os.environ):
+        if keys := [key for key in given if key.lower() in names]:
+            return str(given[keys[-1]]).lower()
+    return ""
 
 
 def _own_options(address: StoreAddress, root: str) -> dict[str, str]:

@@ -84,14 +84,18 @@ class Binding:
 
 def in_file_layout(columns: Sequence[Column], parquet: ParquetFile) -> Sequence[Column]:
     """Return the columns with 32-bit offsets wherever the file's writer had them."""
-    if any(column.children or column.type.id in _LARGE_TYPE_IDS for column in columns):
-        return _each_like(columns, list(parquet.written_schema))
+    if any(map(_may_differ, columns)):
+        return _each_like(columns, parquet.written_schema)
     return columns
 
 
-def _each_like(columns: Sequence[Column], written: Sequence[pa.Field]) -> list[Column]:
+def _may_differ(column: Column) -> bool:
+    return bool(column.children) or column.type.id in _LARGE_TYPE_IDS
+
+
+def _each_like(columns: Sequence[Column], written: pa.Schema) -> list[Column]:
     siblings = Siblings(written)
-    matches = (siblings.find(column) for column in columns)
+    matches = (siblings.find(column) if _may_differ(column) else None for column in columns)
     return [
         column if stored is None else _like(column, stored.field.type)
         for column, stored in zip(columns, matches, strict=True)
@@ -101,7 +105,7 @@ def _each_like(columns: Sequence[Column], written: Sequence[pa.Field]) -> list[C
 def _like(column: Column, written: pa.DataType) -> Column:
     kind, fields = column.type, child_fields(written)
     if isinstance(kind, pa.StructType):
-        return column.with_children(_each_like(column.children, fields))
+        return column.with_children(_each_like(column.children, pa.schema(fields)))
     if column.children and len(column.children) == len(fields):
         if isinstance(kind, pa.LargeListType) and not isinstance(written, pa.LargeListType):
             column = replace(column, field=column.field.with_type(pa.list_(kind.value_field)))

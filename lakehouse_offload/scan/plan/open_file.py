@@ -8,7 +8,6 @@ from pyroaring import BitMap64
 
 from lakehouse_offload._native import RowGroupScan
 from lakehouse_offload.errors import NotOffloadableError
-from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.source import Deletes, StoredFile
 from lakehouse_offload.scan.plan.deleted_keys import KeyFilter
 from lakehouse_offload.scan.plan.file_scan import FileScan
@@ -37,9 +36,8 @@ class OpenFile:
             never = NotOffloadableError("offload.mode is never")
             self.route = Route(open_parquet_file(stored), refusal or never)
         else:
-            # Only a copy can have lost them.
-            nanoseconds = bool(settings.pool) and _has_nanoseconds(scan.output + scan.columns)
-            self.route = route_of(stored, settings, nanoseconds)
+            columns = scan.output + scan.columns + scan.deletes.columns
+            self.route = route_of(stored, settings, columns)
         groups = self.route.parquet.row_groups
         if scan.share != (0, 1):
             # Cut by the file's own groups: other processes may or may not find a copy of it.
@@ -92,13 +90,6 @@ class OpenFile:
                 end = min(rows.stop - part.first_row, part.row_count)
                 batches = part.run(read, first_row=first, end_row=end, limit=limit)
                 yield from map(pa.record_batch, batches)
-
-
-def _has_nanoseconds(columns: Sequence[Column]) -> bool:
-    return any(
-        getattr(column.type, "unit", None) == "ns" or _has_nanoseconds(column.children)
-        for column in columns
-    )
 
 
 def _rows_of_share(parquet: ParquetFile, number: int, count: int) -> range:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -39,7 +40,7 @@ class StoredField(NamedTuple):
     first_leaf: int
 
     def children(self) -> "Siblings":
-        return Siblings(child_fields(self.field.type), self.first_leaf)
+        return Siblings(pa.schema(child_fields(self.field.type)), self.first_leaf)
 
     def leaves_for_shape(self) -> list[int]:
         """Return the fewest leaves whose levels tell where this field is null."""
@@ -51,37 +52,54 @@ class StoredField(NamedTuple):
 
 
 class Siblings:
-    """The fields of a file's schema or of one of its nested types."""
+    """The fields of a file's schema or of one of its nested types.
 
-    def __init__(self, fields: Sequence[pa.Field], first_leaf: int = 0) -> None:
-        self.fields: list[StoredField] = []
-        self._by_id: dict[int, StoredField] = {}
-        self._by_lower_name: dict[str, list[StoredField]] = {}
-        for position, field in enumerate(fields):
-            stored = StoredField(field, position, first_leaf)
-            self.fields.append(stored)
-            self._by_lower_name.setdefault(field.name.lower(), []).append(stored)
-            if (field_id := _id_of(field)) is not None:
-                self._by_id[field_id] = stored
-            first_leaf += len(leaf_types(field.type)) if field.type.num_fields else 1
+    A wide file is often read for a few columns, so the other fields are looked at only if need be.
+    """
+
+    def __init__(self, schema: pa.Schema, first_leaf: int = 0) -> None:
+        self._schema, self._names = schema, schema.names
+        self._by_lower_name: dict[str, list[int]] = {}
+        for position, name in enumerate(self._names):
+            self._by_lower_name.setdefault(name.lower(), []).append(position)
+        counts = (len(leaf_types(kind)) if kind.num_fields else 1 for kind in schema.types)
+        self._first_leaves = list(accumulate(counts, initial=first_leaf))
+
+    @cached_property
+    def fields(self) -> list[StoredField]:
+        return [self._field(position) for position in range(len(self._schema))]
 
     def find(self, column: Column) -> StoredField | None:
         return next(iter(self.matches(column)), None)
 
     def matches(self, column: Column) -> list[StoredField]:
         """Return the fields that may hold a column."""
-        if column.field_id in self._by_id:
-            return [self._by_id[column.field_id]]
+        if column.field_id is not None:
+            for stored in self._named(column.name):
+                if _id_of(stored.field) == column.field_id:
+                    return [stored]
+            if column.field_id in self._by_id:
+                return [self._by_id[column.field_id]]
         for name in column.stored_names:
             if named := [
                 stored
-                for stored in self._by_lower_name.get(name.lower(), ())
-                if column.dialect == "spark" or stored.field.name == name
+                for stored in self._named(name, ignore_case=column.dialect == "spark")
                 # A field with another id is another column, whatever its name.
                 if column.field_id is None or _id_of(stored.field) is None
             ]:
                 return named
         return []
+
+    def _named(self, name: str, ignore_case: bool = False) -> list[StoredField]:
+        positions = self._by_lower_name.get(name.lower(), ())
+        return [self._field(at) for at in positions if ignore_case or self._names[at] == name]
+
+    def _field(self, position: int) -> StoredField:
+        return StoredField(self._schema.field(position), position, self._first_leaves[position])
+
+    @cached_property
+    def _by_id(self) -> dict[int | None, StoredField]:
+        return {_id_of(stored.field): stored for stored in self.fields}
 
 
 class Resolver:
@@ -89,7 +107,7 @@ class Resolver:
 
     def __init__(self, parquet: ParquetFile, partition_paths: Collection[Path]) -> None:
         self._parquet = parquet
-        self._fields = Siblings(list(parquet.schema))
+        self._fields = Siblings(parquet.schema)
         self._partition_paths = partition_paths
         self._is_legacy = parquet.original.legacy_leaves()
         self._is_int96 = parquet.original.int96_leaves()

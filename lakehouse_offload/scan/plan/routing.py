@@ -1,8 +1,10 @@
 """Finds objects that hold proven bytes of a file: its own, or those of a copy."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from lakehouse_offload.errors import NotOffloadableError, NotOnCephError
+from lakehouse_offload.model.columns import Column
 from lakehouse_offload.placement.copies import CopyStore, copy_key
 from lakehouse_offload.placement.extent import RESTRIPE_REMEDY, Extent, Placement
 from lakehouse_offload.placement.locator import placement_of
@@ -18,13 +20,16 @@ class Route:
     parquet: ParquetFile
     placement: Placement | NotOffloadableError
     is_copy: bool = False
+    _found: dict[tuple[int, int], Extent] = field(default_factory=dict)
 
     def extent_of(self, start: int, end: int) -> Extent | NotOffloadableError:
         """Return where these bytes of the file lie, or why no OSD can scan them."""
         if isinstance(self.placement, NotOffloadableError):
             return self.placement
         try:
-            return self.placement.locate(start, end)
+            if not (extent := self._found.get((start, end))):
+                extent = self._found[start, end] = self.placement.locate(start, end)
+            return extent
         except NotOffloadableError as error:
             return as_value(error)
 
@@ -45,8 +50,8 @@ def as_value(error: NotOffloadableError) -> NotOffloadableError:
     return type(error)(error.reason, error.remedy)
 
 
-def route_of(file: StoredFile, settings: Settings, reads_nanoseconds: bool = False) -> Route:
-    """Return the file's own objects if they will all serve, else its copy if it has one."""
+def route_of(file: StoredFile, settings: Settings, columns: Sequence[Column] = ()) -> Route:
+    """Return the file's own objects if they will all serve, else a copy that has `columns`."""
     own = route_in_place(file, settings)
     if settings.pool is None or own.is_whole() or not (key := copy_key(file)):
         return own
@@ -59,7 +64,7 @@ def route_of(file: StoredFile, settings: Settings, reads_nanoseconds: bool = Fal
             if isinstance(own.placement, NotOnCephError)
             else own
         )
-    if copy is None or (copy.truncates_nanoseconds and reads_nanoseconds):
+    if copy is None or (copy.truncates_nanoseconds and _has_nanoseconds(columns)):
         return own
     parquet = ParquetFile(file.location, copy.footer, copy.checksums, own.parquet.native)
     # Results take their layout from the file's writer, whichever side reads it.
@@ -80,3 +85,10 @@ def route_in_place(file: StoredFile, settings: Settings) -> Route:
         )
         return Route(parquet, unaligned)
     return Route(parquet, placement)
+
+
+def _has_nanoseconds(columns: Sequence[Column]) -> bool:
+    return any(
+        getattr(column.type, "unit", None) == "ns" or _has_nanoseconds(column.children)
+        for column in columns
+    )

@@ -23,7 +23,6 @@ from lakehouse_offload.model.columns import child_fields
 from lakehouse_offload.scan.plan.file_scan import FileScan, check_limits
 from lakehouse_offload.scan.reduce.aggregation import Aggregation
 from lakehouse_offload.scan.reduce.computation import Computation
-from lakehouse_offload.scan.reduce.reduction import Reduction
 from lakehouse_offload.scan.reduce.top import Top
 
 VERSION = 1
@@ -247,4 +246,4 @@ def _conforms(value: Any, hint: Any) -> bool:
         if origin is Sequence or arguments[-1] is ...:
             arguments = arguments[:1] * len(value)
         return len(value) == len(arguments) and all(map(_conforms, value, arguments))
-    return isinstance(value, _REDUCTIONS if hint is Reduction else hint)
+    return isinstance(value, hint)

@@ -1,19 +1,19 @@
 """Partial aggregates: a row for each group of each run of rows, for the caller to merge."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import pyarrow as pa
 
 from lakehouse_offload import _native
-from lakehouse_offload.model.columns import Column, Path
+from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.expression import ColumnRef, Expression
-from lakehouse_offload.model.predicate import TRUE, Predicate, Value
+from lakehouse_offload.model.predicate import Value
 from lakehouse_offload.model.statistics import Bounds, BoundsLookup
 from lakehouse_offload.model.values import to_array
 from lakehouse_offload.scan.plan.filters import kernel_expressions
-from lakehouse_offload.scan.reduce.reduction import Part
+from lakehouse_offload.scan.reduce.reduction import Reduction
 
 Function = Literal["Rows", "Count", "Sum", "Min", "Max"]
 
@@ -32,16 +32,14 @@ class Measure:
 
 
 @dataclass
-class Aggregation:
-    """A `Reduction` of expressions over `columns`. Its rows are keys, then measures."""
+class Aggregation(Reduction):
+    """Aggregates of expressions over `columns`. Its rows are keys, then measures."""
 
     columns: Sequence[Column]
     keys: Sequence[Expression]
     measures: Sequence[Measure]
 
     def __post_init__(self) -> None:
-        self.cutoff: Predicate = TRUE
-        self.tightens = False
         keys, measures = self.keys, self.measures
         # Every reply repeats the schema, so its fields go unnamed.
         types = [key.type for key in keys] + [measure.type for measure in measures]
@@ -56,16 +54,11 @@ class Aggregation:
         paths = [one.path for one in read if isinstance(one, ColumnRef) and len(one.path) == 1]
         has_sum = any(measure.function == "Sum" for measure in measures)
         self._may_answer = len(paths) == len(read) and not has_sum
-        self.paths: Sequence[Path] = list(dict.fromkeys(paths)) if self._may_answer else []
+        self.paths = list(dict.fromkeys(paths)) if self._may_answer else []
         self._answers: list[list[Value | None]] = []
 
     def likely_rows(self, matching_rows: float) -> float:
         return min(matching_rows, _LIKELY_GROUPS if self.keys else 1)
-
-    def ordered(
-        self, parts: Sequence[Part], bounds_of: Callable[[Part], BoundsLookup]
-    ) -> Sequence[Part]:
-        return parts
 
     def answer(self, bounds_of: BoundsLookup, row_count: int) -> bool:
         if not self._may_answer:

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lakehouse_offload import _native
-from lakehouse_offload.model.columns import Column, Path, schema_of
-from lakehouse_offload.model.predicate import TRUE, Compare, IsNan, IsNull, Predicate, any_of
+from lakehouse_offload.model.columns import Column, schema_of
+from lakehouse_offload.model.predicate import Compare, IsNan, IsNull, Predicate, any_of
 from lakehouse_offload.model.statistics import BoundsLookup
 from lakehouse_offload.model.values import is_bytes, to_values
-from lakehouse_offload.scan.reduce.reduction import Part
+from lakehouse_offload.scan.reduce.reduction import Part, Reduction
 
 # Rows are passed on in bulk; the cutoff follows every reply.
 _GATHERED_BYTES = 1 << 20
@@ -29,8 +29,8 @@ class TopKey:
 
 
 @dataclass(eq=False)
-class Top:
-    """A `Reduction`. Its cutoff is the Nth best value so far of the first key."""
+class Top(Reduction):
+    """Its cutoff is the Nth best value so far of the first key."""
 
     columns: Sequence[Column]
     keys: Sequence[TopKey]
@@ -47,8 +47,7 @@ class Top:
         self._first, self._has_tie_breaker = keys[0], len(keys) > 1
         self._position = position(self._first.name)
         self._is_floating = pa.types.is_floating(columns[self._position].type)
-        self.paths: Sequence[Path] = [(self._first.name,)]
-        self.cutoff: Predicate = TRUE
+        self.paths = [(self._first.name,)]
         self._best: list[pa.Array] = []
         self._leading = 0
         """How many nulls and NaNs were seen that sort before every ordinary value."""
@@ -66,9 +65,6 @@ class Top:
             return (end is None) != self._first.descending, 0 if end is None else end
 
         return sorted(parts, key=best_end, reverse=self._first.descending)
-
-    def answer(self, bounds_of: BoundsLookup, row_count: int) -> bool:
-        return False
 
     def results(self, replies: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         gathered, size = [], 0

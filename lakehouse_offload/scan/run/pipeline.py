@@ -9,12 +9,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_THREADS = 1024
+# A stream submits one job at a time, and a thread that had left would have to be called back.
+_IDLE_SECONDS = 0.05
 
 
 class _Job(Generic[Item, Result]):
@@ -49,8 +52,8 @@ class Workers:
         self._pool = ThreadPoolExecutor(_MOST_THREADS, "lakehouse-offload")
         # Re-entrant, because the collector may stop an abandoned scan on one of its own threads.
         self._lock = threading.RLock()
-        self._queue: deque[_Job[Any, Any]] = deque()
-        self._running = 0
+        self._queue: SimpleQueue[_Job[Any, Any] | None] = SimpleQueue()
+        self._running, self._is_stopped = 0, False
 
     def run_ahead(
         self,
@@ -97,28 +100,41 @@ class Workers:
     def stop(self) -> None:
         """Jobs that are running are not waited for: a frozen OSD must not hold up an interrupt."""
         with self._lock:
-            self._queue.clear()
+            self._is_stopped = True
+            with suppress(Empty):
+                while True:
+                    self._queue.get_nowait()
+            for _ in range(self._running):
+                self._queue.put(None)
         self._pool.shutdown(wait=False)
 
     def _submit(self, job: _Job[Any, Any]) -> None:
         with self._lock:
-            self._queue.append(job)
+            self._queue.put(job)
             self._add_thread(self._count())
 
     def _add_thread(self, most: int) -> None:
-        if self._queue and self._running < most:
+        if self._running < most and not self._queue.empty():
             self._pool.submit(self._work)
             self._running += 1
 
     def _work(self) -> None:
         while True:
+            try:
+                job = self._queue.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                job = None
+            is_idle = job is None
+            if job and not self._is_stopped:
+                job.run()
+            # Its result must not outlive the consumer's use of it.
+            del job
             with self._lock:
-                if not self._queue or self._running > (most := self._count()):
+                most = self._count()
+                if self._is_stopped or self._running > most or (is_idle and self._queue.empty()):
                     self._running -= 1
                     return
-                job = self._queue.popleft()
-                # The pool refuses once Python is exiting, and then this thread goes on alone.
                 if self._running < most:
+                    # The pool refuses once Python is exiting, and then this thread goes on alone.
                     with suppress(RuntimeError):
                         self._add_thread(most)
-            job.run()

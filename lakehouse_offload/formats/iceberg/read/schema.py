@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from uuid import UUID
 
 import pyarrow as pa
@@ -49,13 +49,19 @@ class ReadSchema:
 
     def __init__(self, metadata: TableMetadata, schema: Schema) -> None:
         self.schema = schema
-        names, ids_agree = _stored_names(metadata)
+        names, self._ids_agree = _stored_names(metadata)
         self.columns = tuple(_column(field, names, depth=1) for field in schema.fields)
-        self.leaves = {
-            path: Leaf(path, field.field_id, field.field_type, column, ids_agree)
-            for path, field, column in _primitives(schema.fields, self.columns, ())
+
+    @cached_property
+    def leaves(self) -> dict[Path, Leaf]:
+        return {
+            path: Leaf(path, field.field_id, field.field_type, column, self._ids_agree)
+            for path, field, column in _primitives(self.schema.fields, self.columns, ())
         }
-        self.leaves_by_id = {leaf.field_id: leaf for leaf in self.leaves.values()}
+
+    @cached_property
+    def leaves_by_id(self) -> dict[int, Leaf]:
+        return {leaf.field_id: leaf for leaf in self.leaves.values()}
 
 
 # Each value keeps its schema alive, so the `id` in its key cannot be reused.
@@ -93,8 +99,9 @@ def _children(kind: IcebergType) -> Sequence[NestedField]:
 def _column(field: NestedField, names: Mapping[int, Sequence[str]], depth: int) -> Column:
     if depth > MAX_SCHEMA_DEPTH:
         raise UnsupportedError(f"{field.name!r} is nested more than {MAX_SCHEMA_DEPTH} levels deep")
-    children = tuple(_column(child, names, depth + 1) for child in _children(field.field_type))
+    children: tuple[Column, ...] = ()
     if (container := _CONTAINERS.get(type(field.field_type))) is not None:
+        children = tuple(_column(child, names, depth + 1) for child in _children(field.field_type))
         kind = nested_type(container, [child.field for child in children])
     else:
         kind = _arrow_type(field.field_type)
@@ -121,7 +128,7 @@ def _primitives(
 ) -> Iterator[tuple[Path, NestedField, Column]]:
     for field, column in zip(fields, columns, strict=True):
         path = (*parent, field.name)
-        if isinstance(field.field_type, StructType):
+        if type(field.field_type) is StructType:
             yield from _primitives(field.field_type.fields, column.children, path)
         elif not column.children:
             yield path, field, column
@@ -144,7 +151,8 @@ def _stored_names(metadata: TableMetadata) -> tuple[dict[int, list[str]], bool]:
             parent_id, field = pending.pop()
             parent_ids[field.field_id] = parent_id
             first_bearers.setdefault((parent_id, field.name), field.field_id)
-            pending.extend((field.field_id, child) for child in _children(field.field_type))
+            for child in _children(field.field_type):
+                pending.append((field.field_id, child))
     if mapping is not None:
         mapped = list(_mapped_fields(mapping.root, _ROOT_ID))
         # Some migrations from Hive made the mapping before the table's fields got their final ids.
