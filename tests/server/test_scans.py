@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 import pytest
 
 import lakehouse_offload as lo
+from lakehouse_offload.model.predicate import Compare
+from lakehouse_offload.scan.run.executor import Scan
 from tests.lakes import LAKES, in_order, numbered, of_every_type
 from tests.servers import Server
 from tests.sides import assert_same_rows
@@ -118,9 +120,11 @@ def test_objects_that_no_class_can_read(unusual_gateway, gateway, rows, file):
     folder = f"s3://{unusual_gateway.new_bucket()}"
     for kind in ("ERASURE", "SQUEEZED"):
         unusual_gateway.put(f"{folder}/{kind}.parquet", gateway.get(file), StorageClass=kind)
+    encrypted = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": "test"}
+    unusual_gateway.put(f"{folder}/encrypted.parquet", gateway.get(file), **encrypted)
     with Server(unusual_gateway.cluster, "--workers", 1, ceph_key=True) as server, served():
         found = lo.open_parquet(folder, server.properties).to_table(filter=FEW)
-    assert found == pa.concat_tables([rows.filter(FEW)] * 2)
+    assert found == pa.concat_tables([rows.filter(FEW)] * 3)
 
 
 def test_a_client_needs_no_rados_and_its_fork_reads_directly(server, rows, file):
@@ -140,6 +144,14 @@ print("rados" in sys.modules)
         [sys.executable, "-Wignore", "-c", script], text=True, timeout=120
     )
     assert said.split() == ["5", "1", "5", "0", "5", "1", "False"]
+
+
+def test_explaining_asks_the_server_to_plan_and_no_more(server, file):
+    source = lo.open_parquet(file, server.properties).source
+    before = server.metric("row_groups_total")
+    plan = Scan(source, source.columns, Compare(("id",), "<", 100)).explain()
+    assert (plan.row_groups_served, plan.row_groups_pruned, plan.rows) == (1, 11, 0)
+    assert server.metric("row_groups_total") == before
 
 
 def test_a_limit_and_a_count(server, rows, file):
