@@ -128,24 +128,11 @@ class Database:
         for variable in names.values():
             self._connection.execute(f"RESET VARIABLE {variable}")
 
-    def parameters_of(
-        self, statements: Sequence[str], given: Sequence[Any] | Mapping[str, Any]
-    ) -> list[Parameters]:
-        """Check the syntax of statements, and deal out the values among them in order."""
+    def parameter_names(self, statement: str) -> set[str]:
+        """This also checks its syntax."""
         with _translated():
-            parsed = [self._connection.extract_statements(text) for text in statements]
-        wanted = [{name for one in found for name in one.named_parameters} for found in parsed]
-        if isinstance(given, Mapping):
-            values = {str(name).lower(): value for name, value in given.items()}
-            if odd := values.keys() ^ {name.lower() for names in wanted for name in names}:
-                raise InvalidInputError(f"params and the query differ in ${min(odd)}")
-            return [{name: values[name.lower()] for name in names} for names in wanted]
-        if named := [name for names in wanted for name in names if not name.isdigit()]:
-            raise InvalidInputError(f"the query has the parameter ${min(named)}; pass a dict")
-        if (count := sum(map(len, wanted))) != len(given):
-            raise InvalidInputError(f"the query takes {count} parameters, not {len(given)}")
-        rest = iter(given)
-        return [{name: next(rest) for name in sorted(names, key=int)} for names in wanted]
+            parsed = self._connection.extract_statements(statement)
+        return {name for one in parsed for name in one.named_parameters}
 
     def plan(self, statement: Node) -> Node:
         if not self._set_for_planning:

@@ -6,7 +6,7 @@ size. A read that is too large for that stays a stream, with an estimate of its 
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 import pyarrow as pa
@@ -220,6 +220,7 @@ class Fetcher:
             size = 0  # Statistics overestimate groups, and nothing else could narrow its joins.
         if size > (self._room if is_wanted or is_shared else min(self._room, _SMALL_BYTES)):
             return False
+        batches: Iterator[pa.RecordBatch]
         if is_shared:
             assert first.source is not None
             batches = Scan(first.source, _union(reads), _either(reads)).batches()

@@ -98,7 +98,7 @@ class Keys:
         if count < 2:
             return [KeyTest("an exact set", 0, share, self._exact_set)]
         lowest, highest = self._ends
-        spread = highest - lowest + 1 if isinstance(lowest, int) else None
+        spread = None if isinstance(lowest, bytes) else int(highest) - lowest + 1
         covered = spread / len(self._span) if spread and self._span else 1.0
         if spread == count:
             return [KeyTest("a range", 0, share, self._range)]

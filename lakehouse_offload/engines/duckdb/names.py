@@ -12,9 +12,9 @@ from pyiceberg.table import Table
 from sqlglot import Dialect, Token, TokenType
 
 from lakehouse_offload.engines.duckdb.database import reused_database
+from lakehouse_offload.engines.duckdb.reach import cte_names, name_of
 from lakehouse_offload.engines.duckdb.shapes import nodes_in
 from lakehouse_offload.engines.duckdb.statements import split
-from lakehouse_offload.engines.duckdb.syntax import cte_names, name_of
 from lakehouse_offload.errors import InvalidInputError
 
 _BEFORE_A_TABLE = {"from", "join", "pivot", "unpivot", "copy", "using"}

@@ -21,6 +21,7 @@ from lakehouse_offload.engines.duckdb.expressions import (
     Constant,
     Expression,
     Field,
+    SqlType,
     UnpushableError,
     column_names,
     read,
@@ -112,7 +113,7 @@ class Preaggregate(Grouping):
         values = runs**2 / (2 * (runs - distinct)) if runs > distinct else rows
         return min(runs / len(sample), max(values, distinct) / rows) if sample else 1.0
 
-    def _sum_of(self, field: Field) -> tuple[str, object]:
+    def _sum_of(self, field: Field) -> tuple[str, SqlType]:
         if not (field.type.range or field.type.name == "DOUBLE"):
             raise UnpushableError("storage lacks sum of this type")
         return self._sum(self._translator.value(field), field.type)
@@ -223,7 +224,8 @@ def _ascent(access: Access, plan: QueryPlan) -> _Ascent | None:
         elif kind in ("COMPARISON_JOIN", "CROSS_PRODUCT"):
             if (width := plan.widths[id(node["children"][1 - side])]) is None:
                 return None
-            sides = [columns, [_FOREIGN] * width][:: -1 if side else 1]
+            others: list[Expression] = [_FOREIGN] * width
+            sides = [others, columns] if side else [columns, others]
             for condition in node.get("conditions", ()):
                 if condition["right"]:
                     keys.append(read(condition[("left", "right")[side]], columns))
@@ -238,7 +240,9 @@ def _ascent(access: Access, plan: QueryPlan) -> _Ascent | None:
                 [one[at] for at in node.get(f"{name}_projection_map", ())] or one
                 for one, name in zip(sides, ("left", "right"), strict=True)
             )
-            columns = left + {"SEMI": [], "ANTI": [], "MARK": [_FOREIGN]}.get(join, right)
+            if join in ("SEMI", "ANTI", "MARK"):
+                right = [_FOREIGN] if join == "MARK" else []
+            columns = left + right
         elif not (node["setop_all"] if kind == "UNION" else kind == "MATERIALIZED_CTE" and side):
             return None
     return None

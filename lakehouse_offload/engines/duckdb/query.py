@@ -20,7 +20,7 @@ from lakehouse_offload.engines.duckdb.plan import QueryPlan
 from lakehouse_offload.engines.duckdb.preaggregation import Preaggregates
 from lakehouse_offload.engines.duckdb.reads import TableRead
 from lakehouse_offload.engines.duckdb.session import Session
-from lakehouse_offload.engines.duckdb.statements import Statement, split
+from lakehouse_offload.engines.duckdb.statements import Statement, dealt, split
 from lakehouse_offload.engines.duckdb.streams import Stream, hand_over
 from lakehouse_offload.engines.duckdb.syntax import Partials, Syntax
 from lakehouse_offload.engines.duckdb.tables import Table
@@ -79,7 +79,8 @@ class Query:
         values: list[Parameters] = [{} for _ in statements]
         if earlier or self.parameters:
             with reused_database() as database:
-                values = database.parameters_of([one.text for one in statements], self.parameters)
+                wanted = [database.parameter_names(one.text) for one in statements]
+            values = dealt(self.parameters, wanted)
         step = _Step(last, values[-1], self.only_explain, streams)
         if not (earlier or last.before):
             try:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from lakehouse_offload.engines.duckdb.reach import name_of
 from lakehouse_offload.engines.duckdb.shapes import Node, nodes_in
 
 
@@ -31,7 +32,7 @@ class Routes:
         self._within_expressions = set(map(id, inner))
         ctes = [cte for node in nodes if "cte_map" in node for cte in node["cte_map"]["map"]]
         defined = Counter(cte["key"].lower() for cte in ctes)
-        used = Counter(_name(node) for node in nodes if node["type"] == "BASE_TABLE")
+        used = Counter(name_of(node).lower() for node in nodes if node["type"] == "BASE_TABLE")
         self._ctes = {
             name: cte["value"]["query_node"]
             for cte in ctes
@@ -56,12 +57,11 @@ class Routes:
                 yield from (replace(route, ends_in_extras=False) for route in found)
         elif table["type"] in ("BASE_TABLE", "SUBQUERY"):
             alias = (table["alias"] or table.get("table_name", "unnamed_subquery")).lower()
-            if table["type"] == "BASE_TABLE" and _name(table) not in self._ctes:
+            if table["type"] == "BASE_TABLE" and name_of(table).lower() not in self._ctes:
                 yield Route((table,), (), (alias,))
                 return
-            query = (
-                table["subquery"].get("node") if "subquery" in table else self._ctes[_name(table)]
-            )
+            is_cte = table["type"] == "BASE_TABLE"
+            query = self._ctes[name_of(table).lower()] if is_cte else table["subquery"].get("node")
             for route in self._from_query(query) if query else ():
                 if route.ends_in_extras or table.get("column_name_alias") == []:
                     yield replace(route, aliases=(*route.aliases, alias))
@@ -90,10 +90,6 @@ class Routes:
                 yield Route(route.tables, (*route.selects, query), route.aliases)
             elif str(stars[0].get("relation_name")).lower() in ("", route.aliases[-1]):
                 yield replace(route, ends_in_extras=route.ends_in_extras and stars[0] is items[-1])
-
-
-def _name(table: Node) -> str:
-    return ".".join(table["qualified_name"]["path"]).lower()
 
 
 def _has_star_in_condition(select: Node) -> bool:

@@ -4,10 +4,15 @@ DuckDB shows the parse trees of SELECTs only, so this goes by its tokens.
 """
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import duckdb
+
+from lakehouse_offload.engines.duckdb.database import Parameters
+from lakehouse_offload.errors import InvalidInputError
 
 _WORD = re.compile(rb"\w+|.", re.DOTALL)
 _CREATES = re.compile(r"create (or replace )?(temp |temporary )?(table|view) ")
@@ -67,3 +72,18 @@ def _statement(data: bytes, tokens: list[tuple[int, str]]) -> Statement:
         start = next((places[at] for at in outer if words[at] in ("select", "from", "with")), 0)
     before, query, after = (part.decode() for part in (data[:start], data[start:end], data[end:]))
     return Statement(before + " " * bool(before), query, after, words)
+
+
+def dealt(given: Sequence[Any] | Mapping[str, Any], wanted: list[set[str]]) -> list[Parameters]:
+    """Return the values of each statement's `wanted` parameters. A list is dealt out in order."""
+    if isinstance(given, Mapping):
+        values = {str(name).lower(): value for name, value in given.items()}
+        if odd := values.keys() ^ {name.lower() for names in wanted for name in names}:
+            raise InvalidInputError(f"params and the query differ in ${min(odd)}")
+        return [{name: values[name.lower()] for name in names} for names in wanted]
+    if named := [name for names in wanted for name in names if not name.isdigit()]:
+        raise InvalidInputError(f"the query has the parameter ${min(named)}; pass a dict")
+    if (count := sum(map(len, wanted))) != len(given):
+        raise InvalidInputError(f"the query takes {count} parameters, not {len(given)}")
+    rest = iter(given)
+    return [{name: next(rest) for name in sorted(names, key=int)} for names in wanted]

@@ -4,13 +4,18 @@ The version that is planned has markers, by which parts of the plan lead back to
 version that is run reads a stream for each reference, and merges partial aggregates.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from lakehouse_offload.engines.duckdb.database import Database, UnrecognisedError
+from lakehouse_offload.engines.duckdb.reach import (
+    cte_names,
+    name_of,
+    reachable_columns,
+    reads_names,
+)
 from lakehouse_offload.engines.duckdb.routes import Route, Routes
 from lakehouse_offload.engines.duckdb.shapes import Node, is_known_syntax, nodes_in
 from lakehouse_offload.engines.duckdb.tables import Table
@@ -28,16 +33,7 @@ VOLATILE = frozenset(
     | {"gen_random_uuid", "random", "setseed", "uuid", "uuidv4", "uuidv7"}
     | {"currval", "nextval", "setval", "error", "sleep_ms", "stats", "vector_type", "write_log"}
 )
-_CATALOG = re.compile(r"(^|\.)(information_schema\.|pg_|sqlite_|duckdb_|pragma_)", re.IGNORECASE)
 _CLAUSES = ("select_list", "having", "qualify", "modifiers", "group_expressions")
-# The classes of expression, and the other nodes, that reach a column only by spelling its name.
-_BY_NAME = frozenset(
-    {"BETWEEN", "CASE", "CAST", "COLLATE", "COLUMN_REF", "COMPARISON", "CONJUNCTION", "CONSTANT"}
-    | {"PARAMETER"}
-    | {"FUNCTION", "OPERATOR", "SUBQUERY", "TYPE", "WINDOW", "BASE_TABLE", "EMPTY", "JOIN"}
-    | {"SELECT_NODE", "SET_OPERATION_NODE", "DISTINCT_MODIFIER", "LIMIT_MODIFIER"}
-    | {"ORDER_MODIFIER", "ORDER_DEFAULT", "ASCENDING", "DESCENDING"}
-)
 
 
 @dataclass(frozen=True)
@@ -80,10 +76,6 @@ class Reference:
         return f"{PRIVATE_PREFIX}rows_{self.mark - FIRST_MARK}"
 
 
-def name_of(table_node: Node) -> str:
-    return ".".join(table_node["qualified_name"]["path"])
-
-
 @dataclass(frozen=True)
 class Partials:
     """How a query is to read the partial aggregates of a reference."""
@@ -115,7 +107,7 @@ class Syntax:
         tables = {name.lower(): name for name in given}
         if any(node["type"] == "SHOW_REF" for node in nodes):
             raise UnrecognisedError("it describes a table")
-        if any(_reads_names(node, tables) for node in nodes):
+        if any(reads_names(node, tables) for node in nodes):
             raise UnrecognisedError("it reads the names of tables or expressions")
         if cte_names(nodes) & tables.keys():
             raise UnrecognisedError("a CTE has the name of a table")
@@ -127,7 +119,7 @@ class Syntax:
             Reference(tables[name_of(node).lower()], node, FIRST_MARK + number)
             for number, node in enumerate(ours)
         ]
-        words = _column_names(nodes)
+        words = reachable_columns(nodes)
         self.tables = {one.table: given[one.table] for one in self.references}
         """The tables that the query reads, without columns that it cannot reach."""
         if words is not None:
@@ -174,7 +166,7 @@ class Syntax:
         parts = nodes_in([block["having"], block["group_expressions"]])
         words = {node["column_names"][-1].lower() for node in parts if node["type"] == "COLUMN_REF"}
         items = [key, *(item for item in block["select_list"] if item["alias"].lower() in words)]
-        dropped = {"modifiers": [], "qualify": None, "where_clause": None}
+        dropped: Node = {"modifiers": [], "qualify": None, "where_clause": None}
         changes = self._changes({reference: partials})
         changes[id(reference.node)] = self._in_place_of(reference, f"FROM {rows_name}")
         node = _replaced(block | dropped | {"select_list": items}, changes)
@@ -271,46 +263,6 @@ class Syntax:
             alone = [{**select, "node": {**select["node"], "select_list": [i]}} for i in items]
             for item, text in zip(items, self._database.texts(alone), strict=True):
                 item["alias"] = text.removeprefix("SELECT ")
-
-
-def cte_names(nodes: list[Node]) -> set[str]:
-    return {
-        cte["key"].lower() for node in nodes if "cte_map" in node for cte in node["cte_map"]["map"]
-    }
-
-
-def _column_names(nodes: list[Node]) -> set[str] | None:
-    """Return the names by which a query may reach columns. None if it may reach others, as through
-    a star, a position, a natural join, or a table's name that stands for its whole row."""
-    words, values, relations = set[str](), set[str](), set[str]()
-    for node in nodes:
-        kind = node.get("class", node["type"])
-        if kind not in _BY_NAME or (kind == "BASE_TABLE" and node["column_name_alias"]):
-            return None
-        if kind == "JOIN":
-            if node["ref_type"] not in ("REGULAR", "CROSS"):
-                return None
-            words.update(node["using_columns"])
-        if kind == "COLUMN_REF":
-            words.update(node["column_names"])
-            values.add(node["column_names"][-1])
-        elif kind in ("FUNCTION", "WINDOW"):
-            # `a.f()` means `f(a)`.
-            if (path := node.get("qualified_name", {}).get("path")) is None or len(path) > 1:
-                return None
-        elif "class" not in node:
-            relations.update(node.get(key, "").lower() for key in ("alias", "table_name"))
-    is_whole_row = any(value.lower() in relations for value in values)
-    return None if is_whole_row else {word.lower() for word in words}
-
-
-def _reads_names(node: Node, tables: Mapping[str, str]) -> bool:
-    """Tell whether a node would see the names that the rewritten query has."""
-    if node["type"] == "BASE_TABLE":
-        return name_of(node).lower() not in tables and bool(_CATALOG.search(name_of(node)))
-    if node["type"] == "TABLE_FUNCTION":
-        return bool(_CATALOG.search(node["function"]["function_name"]))
-    return node.get("function_name") == "alias"
 
 
 def _mergeable_calls(block: Node) -> list[Node] | None:

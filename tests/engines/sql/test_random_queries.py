@@ -12,6 +12,7 @@ from pyiceberg.schema import Schema, assign_fresh_schema_ids
 from pyiceberg.types import IntegerType, NestedField
 
 import lakehouse_offload as lo
+from lakehouse_offload.engines.duckdb import fetching, streams
 from lakehouse_offload.engines.duckdb.query import Query
 from lakehouse_offload.engines.duckdb.tables import named_tables
 from tests.delta import builder as delta
@@ -67,6 +68,14 @@ def delta_table(rng, folder, properties):
     built.delete(1, [0, 8])
     live = pa.concat_tables(parts).filter(~pc.field("id").isin([20, 28]))
     return lo.DeltaTable(folder, properties=properties), live
+
+
+@pytest.fixture(autouse=True)
+def as_for_large_tables(monkeypatch):
+    monkeypatch.setattr(fetching, "_FEWEST_ROWS_TO_FIX", 0)
+    monkeypatch.setattr(fetching, "_FEWEST_ROWS_TO_GROUP", 0)
+    monkeypatch.setattr(fetching, "_MOST_GROUPS", 1)
+    monkeypatch.setattr(streams, "_FEWEST_ROWS", 0)
 
 
 def check_random_queries(rng, pairs):

@@ -1,0 +1,60 @@
+"""Which tables and columns a parse tree can reach by name."""
+
+import re
+from collections.abc import Mapping
+
+from lakehouse_offload.engines.duckdb.shapes import Node
+
+_CATALOG = re.compile(r"(^|\.)(information_schema\.|pg_|sqlite_|duckdb_|pragma_)", re.IGNORECASE)
+# The classes of expression, and the other nodes, that reach a column only by spelling its name.
+_BY_NAME = frozenset(
+    {"BETWEEN", "CASE", "CAST", "COLLATE", "COLUMN_REF", "COMPARISON", "CONJUNCTION", "CONSTANT"}
+    | {"PARAMETER"}
+    | {"FUNCTION", "OPERATOR", "SUBQUERY", "TYPE", "WINDOW", "BASE_TABLE", "EMPTY", "JOIN"}
+    | {"SELECT_NODE", "SET_OPERATION_NODE", "DISTINCT_MODIFIER", "LIMIT_MODIFIER"}
+    | {"ORDER_MODIFIER", "ORDER_DEFAULT", "ASCENDING", "DESCENDING"}
+)
+
+
+def name_of(table_node: Node) -> str:
+    return ".".join(table_node["qualified_name"]["path"])
+
+
+def cte_names(nodes: list[Node]) -> set[str]:
+    return {
+        cte["key"].lower() for node in nodes if "cte_map" in node for cte in node["cte_map"]["map"]
+    }
+
+
+def reachable_columns(nodes: list[Node]) -> set[str] | None:
+    """Return the names by which a query may reach columns. None if it may reach others, as through
+    a star, a position, a natural join, or a table's name that stands for its whole row."""
+    words, values, relations = set[str](), set[str](), set[str]()
+    for node in nodes:
+        kind = node.get("class", node["type"])
+        if kind not in _BY_NAME or (kind == "BASE_TABLE" and node["column_name_alias"]):
+            return None
+        if kind == "JOIN":
+            if node["ref_type"] not in ("REGULAR", "CROSS"):
+                return None
+            words.update(node["using_columns"])
+        if kind == "COLUMN_REF":
+            words.update(node["column_names"])
+            values.add(node["column_names"][-1])
+        elif kind in ("FUNCTION", "WINDOW"):
+            # `a.f()` means `f(a)`.
+            if (path := node.get("qualified_name", {}).get("path")) is None or len(path) > 1:
+                return None
+        elif "class" not in node:
+            relations.update(node.get(key, "").lower() for key in ("alias", "table_name"))
+    is_whole_row = any(value.lower() in relations for value in values)
+    return None if is_whole_row else {word.lower() for word in words}
+
+
+def reads_names(node: Node, tables: Mapping[str, str]) -> bool:
+    """Tell whether a node would see the names that the rewritten query has."""
+    if node["type"] == "BASE_TABLE":
+        return name_of(node).lower() not in tables and bool(_CATALOG.search(name_of(node)))
+    if node["type"] == "TABLE_FUNCTION":
+        return bool(_CATALOG.search(node["function"]["function_name"]))
+    return node.get("function_name") == "alias"
