@@ -299,7 +299,7 @@ class RowWrite:
     def undo(after_millis: int, until_millis: int, through: int) -> RowWrite: ...
     @staticmethod
     def put(changes: Sequence[tuple[Any, ...]], order: str, flushed: int | None) -> RowWrite:
-        """Take `rowstore.objects.RowChange`s, and the name of an `Order`."""
+        """Take `rowstore.records.RowChange`s, and the name of an `Order`."""
     def encode(self, deadline_millis: int) -> bytes: ...
 
 class RowHeader:

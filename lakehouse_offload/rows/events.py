@@ -8,7 +8,7 @@ import pyarrow as pa
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.rows.inputs import GivenRows
 from lakehouse_offload.rows.version import TableVersion
-from lakehouse_offload.rowstore.objects import RowChange
+from lakehouse_offload.rowstore.records import RowChange
 
 _IS_DELETE = dict.fromkeys(["c", "r", "u", "insert", "update"], False) | {"d": True, "delete": True}
 

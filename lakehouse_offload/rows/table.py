@@ -19,7 +19,8 @@ from lakehouse_offload.rows.version import TableVersion, winners
 from lakehouse_offload.rowstore.definition import CONCURRENT_MS, Committed
 from lakehouse_offload.rowstore.flush import FlushReport
 from lakehouse_offload.rowstore.lineage import doubt, undo
-from lakehouse_offload.rowstore.objects import MissingObjectsError, Order, RefusedError, RowChange
+from lakehouse_offload.rowstore.objects import MissingObjectsError, RefusedError
+from lakehouse_offload.rowstore.records import Order, RowChange
 from lakehouse_offload.rowstore.source import require_flushed
 
 T = TypeVar("T")

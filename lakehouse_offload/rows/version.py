@@ -18,8 +18,8 @@ from lakehouse_offload.rowstore.definition import Committed
 from lakehouse_offload.rowstore.fields import key_columns, row_layout, sequence_column
 from lakehouse_offload.rowstore.lineage import objects_of
 from lakehouse_offload.rowstore.lookup import keyed_batches, keys_of, rows_by_key
-from lakehouse_offload.rowstore.objects import Order, Record, RowChange
 from lakehouse_offload.rowstore.overruling import Verdicts, overruled
+from lakehouse_offload.rowstore.records import Order, Record, RowChange
 from lakehouse_offload.rowstore.selection import decoded_keys, decoded_rows
 
 

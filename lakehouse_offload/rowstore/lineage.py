@@ -31,7 +31,8 @@ from lakehouse_offload.errors import (
 from lakehouse_offload.locks import fork_safe_lock
 from lakehouse_offload.rowstore.definition import Break, Committed, Position, Restore
 from lakehouse_offload.rowstore.fields import KeyChangedError, key_columns, row_schema
-from lakehouse_offload.rowstore.objects import RowChange, RowObjects
+from lakehouse_offload.rowstore.objects import RowObjects
+from lakehouse_offload.rowstore.records import RowChange
 from lakehouse_offload.rowstore.selection import Selection
 from lakehouse_offload.rowstore.served import ServedRowObjects
 from lakehouse_offload.storage.s3_access import is_s3

@@ -2,11 +2,11 @@
 
 import errno
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Literal, NamedTuple, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -22,6 +22,7 @@ from lakehouse_offload.errors import (
 )
 from lakehouse_offload.model.predicate import TRUE
 from lakehouse_offload.rowstore.definition import Definition
+from lakehouse_offload.rowstore.records import Order, Record, RowChange, in_calls
 from lakehouse_offload.scan.plan.filters import kernel_filter
 from lakehouse_offload.scan.profiling import Recorder
 from lakehouse_offload.settings import Settings
@@ -34,9 +35,6 @@ T = TypeVar("T")
 _DEADLINE_SHARE = 0.9
 _BUSY_PATIENCE_SECONDS = 0.02
 _BUSY_PAUSE_SECONDS = 0.002
-# A call ends before the key or row that would take it past this, which keeps it short.
-_CALL_BYTES = 512 << 10
-_ITEM_OVERHEAD_BYTES = 48
 # The history is a row object too, so that the right to write rows is enough to keep it.
 _HISTORY_SCHEMA = pa.schema(
     pa.field(name, pa.string(), metadata={"label": name}) for name in ("name", "text")
@@ -69,34 +67,6 @@ class MissingObjectsError(UnreadableError):
     """Usually, rows were disabled after the caller loaded the table."""
 
 
-Order = Literal["Always", "NotOlder", "Newer"]
-"""An `Order` of rows.fbs: which of two writes with sequences wins."""
-
-
-class RowChange(NamedTuple):
-    """A `Change` of rows.fbs."""
-
-    key: bytes
-    values: bytes | None
-    """None for a delete."""
-    sequence: int | None = None
-    is_patch: bool = False
-    base: bytes | None = None
-    overruled_ms: int | None = None
-
-    @property
-    def size_bytes(self) -> int:
-        return len(self.key) + len(self.values or b"") + len(self.base or b"")
-
-
-class Record(NamedTuple):
-    epoch: int
-    written_ms: int
-    """0 in an object of version 1."""
-    values: bytes | None
-    header: _native.RowHeader
-
-
 class RowObjects:
     """Failures are never `NotOffloadableError`: nothing can stand in for these objects."""
 
@@ -121,7 +91,7 @@ class RowObjects:
 
         def read(number: int) -> None:
             own = [keys[at] for at in groups[number]]
-            for part in _calls(own, map(len, own)):
+            for part in in_calls(own, map(len, own)):
                 found = self._find(number, part)
                 header = found.header
                 for key, fields in found.records.items():
@@ -162,7 +132,7 @@ class RowObjects:
 
         def send(number: int) -> None:
             own = [changes[at] for at in groups[number]]
-            for part in _calls(own, (change.size_bytes for change in own)):
+            for part in in_calls(own, (change.size_bytes for change in own)):
                 (judge if is_trial else store)(number, part)
 
         self.each(send, groups)
@@ -331,12 +301,3 @@ class RowObjects:
                 f"{subject} are in the pool {pool!r}, but offload.pool is {self.settings.pool!r}"
             )
         return connection
-
-
-def _calls(items: list[T], sizes: Iterable[int]) -> Iterator[list[T]]:
-    start, room = 0, _CALL_BYTES
-    for at, size in enumerate(sizes):
-        if (room := room - size - _ITEM_OVERHEAD_BYTES) < 0 and at > start:
-            yield items[start:at]
-            start, room = at, _CALL_BYTES - size - _ITEM_OVERHEAD_BYTES
-    yield items[start:]
