@@ -19,7 +19,9 @@ from .errors import UnknownOutcomeError as UnknownOutcomeError
 from .errors import UnreadableError as UnreadableError
 from .errors import UnsupportedError as UnsupportedError
 from .maintenance.copy import copy_to_pool as copy_to_pool
+from .maintenance.expire import expire as expire
 from .maintenance.gc import gc as gc
+from .maintenance.maintain import maintain as maintain
 from .maintenance.restripe import restripe as restripe
 from .maintenance.status import status as status
 from .rows.lifecycle import disable_rows as disable_rows

@@ -8,10 +8,11 @@ import click
 from pyiceberg.io.pyarrow import PyArrowFileIO
 
 from lakehouse_offload.cli.each_table import for_each_table
-from lakehouse_offload.cli.options import connection_options, duration
+from lakehouse_offload.cli.options import connection_options, duration_option, json_option
 from lakehouse_offload.cli.output import (
     counted,
     format_bytes,
+    print_json,
     print_line,
     print_table,
 )
@@ -36,21 +37,15 @@ from lakehouse_offload.storage.s3_access import delta_options
 @click.command()
 @click.argument("name", metavar="TABLE|NAMESPACE")
 @click.option("--delete", is_flag=True, help="Remove the leftovers. Without it they are listed.")
-@click.option(
-    "--grace",
-    metavar="DURATION",
-    default=f"{DEFAULT_GRACE.days}d",
-    show_default=True,
-    callback=duration,
-    help="Spare whatever is younger than this.",
-)
+@duration_option("--grace", "Spare whatever is younger than this.", f"{DEFAULT_GRACE.days}d")
+@json_option
 @connection_options
 @click.pass_context
-def gc(context: click.Context, name: str, delete: bool, grace: timedelta) -> None:
+def gc(context: click.Context, name: str, delete: bool, grace: timedelta, as_json: bool) -> None:
     """List files that restripes never committed, copies that no snapshot needs, and row
     objects that no table has. Those hold unflushed rows, so only `rows discard` removes them.
 
-    Data files that a restripe replaced are not leftovers: expire snapshots, or vacuum, for those.
+    Data files that a restripe replaced are not leftovers: `expire` deletes those.
     """
 
     shown: set[Leftover] = set()
@@ -76,7 +71,7 @@ def gc(context: click.Context, name: str, delete: bool, grace: timedelta) -> Non
             outcomes.append(f"spared {counted(report.runs_spared, 'running or recent restripe')}")
         print_line(f"{report.table}: {'; '.join(outcomes)}")
 
-    name = name.strip()
+    name, reports = name.strip(), []
     if Settings().updated(caller_properties()).pool and not table_exists(name):
         catalog, cutoff = catalog_for(name), time.time() - grace.total_seconds()
         own_name, listing, settings = find_catalog(name, catalog, caller_properties())
@@ -88,10 +83,15 @@ def gc(context: click.Context, name: str, delete: bool, grace: timedelta) -> Non
         leftovers = kept_rows(named, cutoff)
         leftovers += _dropped_copies(name, own_name, settings, cutoff, delete)
         if leftovers:
-            show(GcReport(own_name, delete, leftovers))
+            reports.append(GcReport(own_name, delete, leftovers))
+            if not as_json:
+                show(reports[0])
             if not (catalog and catalog.namespace_exists(name)):
+                if as_json:
+                    print_json(reports)
                 return
-    context.exit(for_each_table(name, lambda t: show(collect(t, delete=delete, grace=grace))))
+    job = partial(collect, delete=delete, grace=grace)
+    context.exit(for_each_table(name, job, show, as_json, reports))
 
 
 def _summary(leftovers: list[Leftover]) -> str:

@@ -10,18 +10,24 @@ from typing import Any
 import click
 
 from lakehouse_offload.cli.interrupts import INTERRUPTED, end_soon_after_interrupt
-from lakehouse_offload.cli.options import check_configuration, connection_options
-from lakehouse_offload.cli.output import print_problem
-from lakehouse_offload.errors import OffloadError
+from lakehouse_offload.cli.options import (
+    add_verbose_option,
+    check_configuration,
+    connection_options,
+)
+from lakehouse_offload.cli.output import print_problem, problem_text
 
 # Each command's module, which holds it under the module's own name. It is imported only when used.
 _COMMANDS = {
     "scan": "scan",
     "explain": "explain",
     "sql": "sql",
+    "tables": "listing",
     "status": "status",
+    "maintain": "maintain",
     "restripe": "restripe",
     "copy": "copy",
+    "expire": "expire",
     "gc": "gc",
     "rows": "rows",
     "serve": "serve",
@@ -43,7 +49,7 @@ class _Commands(click.Group):
             command: click.Command = getattr(
                 importlib.import_module(f"{__package__}.{module}"), module
             )
-            return command
+            return add_verbose_option(command)
         return None
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -59,11 +65,11 @@ class _Commands(click.Group):
         except Exception as error:
             if ctx.params["debug"]:
                 raise
-            unexpected = f"{type(error).__name__}: {error} (--debug shows where)"
-            print_problem("Error", str(error) if isinstance(error, OffloadError) else unexpected)
+            print_problem("Error", problem_text(error))
             ctx.exit(1)
 
 
+@add_verbose_option
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @connection_options
 @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
@@ -72,6 +78,8 @@ def cli(debug: bool) -> None:
     """Scan Iceberg and Delta tables inside Ceph, and keep them offloadable.
 
     A TABLE is namespace.table in a pyiceberg catalog, or the path or URI of a Delta table.
+
+    Exit codes: 0 success, 1 failure (of any one table), 2 wrong usage, 130 interrupted.
     """
 
 

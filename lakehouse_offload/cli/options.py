@@ -1,6 +1,7 @@
 """The options that say where tables and Ceph are. They may stand before or after a command."""
 
 import json
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,10 +12,14 @@ from typing import Any, TypeVar
 import click
 from pyiceberg.utils.config import Config
 
+from lakehouse_offload.cli.output import printable
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 _UNITS = ("seconds", "minutes", "hours", "days", "weeks")
 _ABBREVIATIONS = {"secs": "seconds", "mins": "minutes", "hr": "hours", "hrs": "hours"}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 
 
 @dataclass
@@ -90,9 +95,45 @@ def duration(_: click.Context, __: click.Parameter, text: str | None) -> timedel
     raise click.BadParameter("write a number and a unit, such as 90m, 12h or 3d")
 
 
+def duration_option(
+    name: str, text: str, default: str | None = None
+) -> Callable[[Command], Command]:
+    return click.option(
+        name, metavar="DURATION", callback=duration, default=default, show_default=True, help=text
+    )
+
+
+def add_verbose_option(command: click.Command) -> click.Command:
+    """Give `-v` to a command and those inside it, unless they have one of their own."""
+    if not any("-v" in parameter.opts for parameter in command.params):
+        names, text = ["-v", "--verbose"], "Log each step to standard error."
+        command.params.append(
+            click.Option(names, count=True, expose_value=False, callback=_verbose, help=text)
+        )
+    for inner in getattr(command, "commands", {}).values():
+        add_verbose_option(inner)
+    return command
+
+
 def _catalog(_: click.Context, __: click.Parameter, name: str | None) -> None:
     if name is not None:
         given_connection().catalog = name.strip()
+
+
+class _LogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def _verbose(context: click.Context, _: click.Parameter, count: int) -> None:
+    """Only our own logger is raised: other libraries log signed requests."""
+    logger = logging.getLogger("lakehouse_offload")
+    if count and not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(_LogFormatter("%(asctime)s %(levelname)s %(message)s"))
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO if count == 1 else logging.DEBUG)
+        context.find_root().call_on_close(lambda: logger.removeHandler(handler))
 
 
 def _mode(_: click.Context, __: click.Parameter, mode: str | None) -> None:

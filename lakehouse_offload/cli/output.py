@@ -1,5 +1,7 @@
 """Printing. Names and values from tables stay text: no markup, and no terminal escapes."""
 
+import dataclasses
+import json
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +13,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from lakehouse_offload.errors import OffloadError
 
 # Output that is piped has no width to fit into.
 _UNBOUNDED_WIDTH = 100_000
@@ -39,6 +43,17 @@ def print_line(text: str = "") -> None:
 def print_problem(kind: str, message: str) -> None:
     lines = "\n".join(map(printable, message.splitlines()))
     click.echo(f"{kind}: {lines}" if lines else kind, err=True)
+
+
+def problem_text(error: Exception) -> str:
+    if isinstance(error, OffloadError):
+        return str(error)
+    return f"{type(error).__name__}: {error} (--debug shows where)"
+
+
+def print_json(reports: object) -> None:
+    """Print plain values and dataclasses."""
+    click.echo(json.dumps(reports, indent=2, default=dataclasses.asdict))
 
 
 def print_table(

@@ -1,18 +1,18 @@
 """`rows apply` and `rows flush`: the two commands that keep a mirror current."""
 
+from dataclasses import asdict
 from datetime import timedelta
-from time import monotonic, sleep
 from typing import Any
 
 import click
 
 from lakehouse_offload.cli.debezium import Envelopes
-from lakehouse_offload.cli.each_table import for_each_table
+from lakehouse_offload.cli.each_table import for_each_table, repeat
 from lakehouse_offload.cli.event_files import BadLineError, EventReader
-from lakehouse_offload.cli.options import connection_options, duration
-from lakehouse_offload.cli.output import counted, print_line, print_problem
+from lakehouse_offload.cli.options import connection_options, duration, json_option
+from lakehouse_offload.cli.output import counted, print_line
 from lakehouse_offload.cli.tables import open_table, table_exists
-from lakehouse_offload.errors import InvalidInputError, OffloadError
+from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.formats.tables import live_operations_of
 from lakehouse_offload.rows.events import ApplyReport, BadEventError
 from lakehouse_offload.rows.lifecycle import open_rows
@@ -81,40 +81,25 @@ def apply(
     help="Only if a change has been pending for this long, such as 5m.",
 )
 @click.option("--every", metavar="DURATION", callback=duration, help="Repeat until stopped.")
+@json_option
 @connection_options
-@click.pass_context
-def flush(
-    context: click.Context, name: str, older_than: timedelta | None, every: timedelta | None
-) -> None:
+def flush(name: str, older_than: timedelta | None, every: timedelta | None, as_json: bool) -> None:
     """Commit the pending rows, so that every engine sees them.
 
     In a namespace, tables that have no row objects are passed over.
     """
     is_table = table_exists(name)
 
-    def flush_one(table: Any) -> None:
-        operations = live_operations_of(table)
+    def flush_one(table: Any) -> dict[str, Any]:
+        operations, report = live_operations_of(table), FlushReport()
+        shown = name if is_table else operations.name
         if is_table or operations.definition():
             report = open_rows(table).flush(older_than)
-            shown = name if is_table else operations.name
-            if report != FlushReport() or every is None:
+            if not as_json and (report != FlushReport() or every is None):
                 print_line(f"{shown}: {flush_summary(report, older_than)}")
+        return {"table": shown, **asdict(report)}
 
-    if every is None:
-        context.exit(for_each_table(name, flush_one))
-    if not every:
-        raise click.BadParameter("it must be longer than zero", param_hint="--every")
-    is_first = True
-    while True:
-        next_round = monotonic() + every.total_seconds()
-        try:
-            for_each_table(name, flush_one)
-        except OffloadError as error:  # The catalog may be back for the next round.
-            if is_first:
-                raise
-            print_problem("Error", str(error))
-        is_first = False
-        sleep(max(0, next_round - monotonic()))
+    repeat(lambda: for_each_table(name, flush_one, as_json=as_json), every)
 
 
 def flush_summary(report: FlushReport, older_than: timedelta | None = None) -> str:

@@ -1,15 +1,14 @@
 """`lakehouse-offload status`: how much of each table is offloadable, and what would help."""
 
-import dataclasses
-import json
+import itertools
 import math
 from datetime import timedelta
-from typing import Any
+from functools import partial
 
 import click
 
 from lakehouse_offload.cli.each_table import for_each_table
-from lakehouse_offload.cli.options import connection_options
+from lakehouse_offload.cli.options import connection_options, duration_option, json_option
 from lakehouse_offload.cli.output import counted, format_bytes, print_line, print_table
 from lakehouse_offload.maintenance.status import TableStatus
 from lakehouse_offload.maintenance.status import status as status_of
@@ -18,22 +17,15 @@ from lakehouse_offload.rows.status import RowsStatus
 
 @click.command()
 @click.argument("name", metavar="TABLE|NAMESPACE")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON list, with an object a table.")
+@duration_option("--older-than", "Count as reclaimable what `expire` would delete with this.")
+@json_option
 @connection_options
 @click.pass_context
-def status(context: click.Context, name: str, as_json: bool) -> None:
+def status(context: click.Context, name: str, older_than: timedelta | None, as_json: bool) -> None:
     """Show how much of a table servers and OSDs can scan, why not the rest, and what to run."""
-    found: list[TableStatus] = []
-
-    def examine(table: Any) -> None:
-        found.append(status_of(table))
-        if not as_json:
-            _print(found[-1], is_first=len(found) == 1)
-
-    exit_code = for_each_table(name, examine)
-    if as_json:
-        click.echo(json.dumps([dataclasses.asdict(table) for table in found], indent=2))
-    context.exit(exit_code)
+    shown = itertools.count()
+    job = partial(status_of, older_than=older_than)
+    context.exit(for_each_table(name, job, lambda t: _print(t, not next(shown)), as_json))
 
 
 def _pending(rows: RowsStatus) -> str:
@@ -59,6 +51,12 @@ def _print(table: TableStatus, is_first: bool) -> None:
         print_line(
             f"{count} set aside as {aside.id}: {aside.reason}; see `rows export` and `rows discard`"
         )
+    if table.retained_bytes is not None and table.reclaimable_bytes is not None:
+        print_line(
+            f"Stored: {format_bytes(table.live_bytes)} live, "
+            f"{format_bytes(table.retained_bytes)} retained for history, "
+            f"{format_bytes(table.reclaimable_bytes)} reclaimable by `expire`"
+        )
     if not table.files:
         return
     # Rounded down, so that 100% means all of it.
@@ -80,6 +78,11 @@ def _print(table: TableStatus, is_first: bool) -> None:
         ("Small files", f"{table.small_files:,}"),
         ("Files with deletes", f"{table.files_with_deletes:,}"),
         ("Copies", f"{counted(table.copied_files, 'file')} ({format_bytes(table.copied_bytes)})"),
+        *(
+            (f"`{remedy}` would write", f"about {format_bytes(size)}")
+            for remedy, size in table.remedy_bytes.items()
+            if size
+        ),
         *([("To improve it", table.advice)] if table.advice else []),
     ]
     print_table(["", ""], rows)

@@ -1,12 +1,15 @@
 """Opens what a TABLE or NAMESPACE argument names."""
 
+import difflib
+import itertools
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import deltalake
-from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
+from pyiceberg.exceptions import ForbiddenError, NoSuchNamespaceError, NoSuchTableError
 from pyiceberg.table import StaticTable
 from pyiceberg.utils.config import Config
 
@@ -20,12 +23,17 @@ from lakehouse_offload.formats.delta.source import reading_log
 from lakehouse_offload.formats.iceberg.config import configured_settings
 from lakehouse_offload.storage.s3_access import delta_options, is_s3
 
+_MOST_NAMES_COMPARED = 5000
+
 
 def open_table(name: str) -> Any:
     """Return an Iceberg table, a Delta table, or a dataset of Parquet files."""
     name = name.strip()
     if not is_location(name):
-        return open_catalog().load_table(name)
+        catalog = open_catalog()
+        if (table := _loaded(catalog, name)) is None:
+            raise _unknown(catalog, "table", name)
+        return table
     location, properties = os.path.expanduser(name), caller_properties()
     if location.endswith(".metadata.json"):
         try:
@@ -47,40 +55,62 @@ def open_table(name: str) -> Any:
     return dataset
 
 
-def table_openers(name: str) -> Iterator[Callable[[], Any]]:
-    """Yield a function for each of those, so that one that cannot be loaded need not end it."""
+def table_openers(name: str) -> Iterator[tuple[str, Callable[[], Any]]]:
+    """Yield each table's name and a function that opens it, so that one may fail alone."""
     name = name.strip()
     if is_location(name):
-        yield partial(open_table, name)
+        yield name, partial(open_table, name)
         return
     catalog = open_catalog()
-    try:
-        table = catalog.load_table(name) if "." in name else None
-    except NoSuchTableError:
-        table = None
-    if table is not None:
-        yield lambda: table
+    if (table := _loaded(catalog, name)) is not None:
+        yield name, lambda: table
         return
-    namespaces = [tuple(name.split("."))]
-    try:
-        for namespace in namespaces:
-            for identifier in sorted(catalog.list_tables(namespace)):
-                yield partial(catalog.load_table, identifier)
-            namespaces += [
-                inner
-                for inner in sorted(catalog.list_namespaces(namespace))
-                if inner not in namespaces
-            ]
-    except NoSuchNamespaceError as error:
-        raise InvalidInputError(
-            f"catalog {catalog.name!r} has no table or namespace {name!r}"
-        ) from error
+    if not name:  # An unset variable in a script must not mean the whole catalog.
+        raise _unknown(catalog, "table or namespace", name)
+    for kind, identifier in walk(catalog, name, "table or namespace"):
+        if kind == "table":
+            yield ".".join(identifier), partial(catalog.load_table, identifier)
+
+
+def walk(
+    catalog: OffloadedCatalog, name: str, sought: str = "namespace"
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Yield the kind and identifier of a namespace and all inside it. "" is the whole catalog."""
+    namespaces = [tuple(name.split("."))] if name else sorted(catalog.list_namespaces())
+    if name and not (all(namespaces[0]) and catalog.namespace_exists(namespaces[0])):
+        raise _unknown(catalog, sought, name)
+    for namespace in namespaces:
+        yield "namespace", namespace
+        yield from (("table", identifier) for identifier in sorted(catalog.list_tables(namespace)))
+        inner = sorted(catalog.list_namespaces(namespace))
+        namespaces += [found for found in inner if found not in namespaces]
+
+
+def _loaded(catalog: OffloadedCatalog, name: str) -> Any:
+    if "." in name and all(name.split(".")):
+        with suppress(NoSuchTableError, NoSuchNamespaceError):
+            return catalog.load_table(name)
+    return None
+
+
+def _unknown(catalog: OffloadedCatalog, sought: str, name: str) -> InvalidInputError:
+    known = []
+    with suppress(ForbiddenError, NoSuchNamespaceError):
+        for kind, identifier in itertools.islice(walk(catalog, ""), _MOST_NAMES_COMPARED):
+            if kind in sought:
+                known.append(".".join(identifier))
+    by_lower_case = {one.lower(): one for one in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case)
+    inside = [one for one in known if f".{name.lower()}." in f".{one.lower()}."]
+    nearest = list(dict.fromkeys([*inside, *map(by_lower_case.__getitem__, close)]))[:3]
+    hint = f"did you mean {' or '.join(nearest)}?" if nearest else "`tables` lists what it has"
+    return InvalidInputError(f"catalog {catalog.name!r} has no {sought} {name!r}; {hint}")
 
 
 def table_exists(name: str) -> bool:
     """Tell whether an argument names an Iceberg or a Delta table."""
     if not is_location(name := name.strip()):
-        return "." in name and open_catalog().table_exists(name)
+        return _loaded(open_catalog(), name) is not None
     options = delta_options(caller_properties()) if is_s3(name) else None
     location = os.path.expanduser(name)
     if "://" not in location and not location.startswith("file:"):

@@ -9,6 +9,7 @@ from typing import Any
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.filters import sql
 from lakehouse_offload.filters.split import RowFilter
+from lakehouse_offload.formats.expiry import Expiry, Retention
 from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.source import Source
 from lakehouse_offload.rowstore.definition import Committed, Definition
@@ -112,6 +113,10 @@ class LiveTableOperations(TableOperations):
     @abstractmethod
     def record(self, definition: Definition | None) -> None:
         """Commit the table property that describes its row objects, or remove it."""
+
+    @abstractmethod
+    def expiry(self, retention: Retention) -> Expiry:
+        """Find what the latest commit keeps beyond `retention`."""
 
     def input_columns(self, source: Source) -> Sequence[Column]:
         """Return a snapshot's columns, with the defaults that a new row gets."""

@@ -1,7 +1,8 @@
-"""Turns the column names that users give to `restripe` into paths."""
+"""Checks the column names and durations that users give to the maintenance functions."""
 
 import re
 from collections.abc import Sequence
+from datetime import timedelta
 
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.model.columns import Column, Path, find_column
@@ -12,6 +13,11 @@ SortOrder = str | Sequence[str | tuple[str, str]] | None
 
 _DESCENDING = {"asc": False, "ascending": False, "desc": True, "descending": True}
 _DIRECTED = re.compile(rf"(.+?)[\s:]+({'|'.join(_DESCENDING)})", re.IGNORECASE)
+
+
+def require_duration(name: str, value: object) -> None:
+    if not isinstance(value, timedelta) or value < timedelta():
+        raise InvalidInputError(f"{name} is {value}; give a timedelta of zero or more")
 
 
 def sort_keys(columns: Sequence[Column], order: SortOrder) -> list[SortKey]:

@@ -50,10 +50,16 @@ def copy_to_pool(table: Any, *, on_file: Callable[[int, int], None] | None = Non
     many files are done, and of how many.
     """
     source = source_of(table)
+    tasks = [task for task in source.plan(TRUE) if isinstance(task, FileTask)]
+    return copy_files(source, tasks, on_file)
+
+
+def copy_files(
+    source: Source, tasks: Sequence[FileTask], on_file: Callable[[int, int], None] | None = None
+) -> CopyReport:
     store = CopyStore(source.settings)
     if store.connection.is_erasure_coded(store.pool):
         raise InvalidInputError(f"offload.pool must be replicated; {store.pool!r} is erasure-coded")
-    tasks = (task for task in source.plan(TRUE) if isinstance(task, FileTask))
     locations = list(dict.fromkeys(task.location for task in tasks if not task.held))
     report = CopyReport(source.name)
     pool = ThreadPoolExecutor(_PARALLEL_FILES)

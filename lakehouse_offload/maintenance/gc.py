@@ -9,8 +9,9 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from lakehouse_offload.errors import InvalidInputError, UnreadableError
+from lakehouse_offload.errors import UnreadableError
 from lakehouse_offload.formats.tables import live_operations_of, operations_of
+from lakehouse_offload.maintenance.arguments import require_duration
 from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE
 from lakehouse_offload.placement.copies import Claim, CopyStore, copy_key
 from lakehouse_offload.rows.set_aside import described, set_aside_of, unclaimed_in
@@ -57,8 +58,7 @@ def gc(table: Any, *, delete: bool = False, grace: timedelta = DEFAULT_GRACE) ->
     A dataset or a table from a metadata file cannot tell what later commits need. Its leftovers
     are only the copies of files that have changed or are gone.
     """
-    if not isinstance(grace, timedelta) or grace < timedelta():
-        raise InvalidInputError(f"grace is {grace!r}; give a timedelta of zero or more")
+    require_duration("grace", grace)
     cutoff = time.time() - grace.total_seconds()
     if not operations_of(table).has_commits:
         source = operations_of(table).source()

@@ -57,6 +57,7 @@ class Input:
     size_bytes: int
     row_count: int
     """Before deletes."""
+    is_aligned: bool
     is_done: bool
     """Whether only a merge or a sort would have it rewritten."""
 
@@ -74,6 +75,7 @@ class RewritePlan:
     writer: TableWriter
     goal: Goal
     jobs: list[Job] = field(default_factory=list)
+    files_postponed: int = 0
     files_left: int = 0
     """Files that are already as they should be."""
     small_files_left: Counter[Partition] = field(default_factory=Counter)
@@ -93,7 +95,9 @@ def selected_tasks(writer: TableWriter, where: RowFilter | None = None) -> list[
             "compare plain columns with values"
         )
     predicate = where.predicate if where else TRUE
-    tasks = (task for task in writer.source.plan(predicate) if isinstance(task, FileTask))
+    tasks = [task for task in writer.source.plan(predicate) if isinstance(task, FileTask)]
+    if predicate == TRUE:
+        return tasks
     return [task for task in tasks if simplify(predicate, file_bounds(task)) != FALSE]
 
 
@@ -102,16 +106,7 @@ def plan_restripe(
 ) -> RewritePlan:
     plan = RewritePlan(writer, goal)
     small = small_file_bytes(writer)
-    listings = Counter(task.location for task in tasks)
-    partitions: dict[Partition, list[Input]] = defaultdict(list)
-    with ThreadPoolExecutor(FOOTERS_AT_ONCE) as pool:
-        for found in pool.map(partial(_examined, writer, goal), tasks):
-            if isinstance(found, str):
-                plan.refused[found] += 1
-            elif listings[found.task.location] > 1:
-                plan.refused["the table lists the file more than once"] += 1
-            else:
-                partitions[writer.partition_of(found.task)].append(found)
+    partitions = examined_inputs(plan, tasks, tasks)
     # A table that would make fewer jobs than there are workers is cut finer, within reason.
     share = sum(f.size_bytes for inputs in partitions.values() for f in inputs if not f.is_done)
     job_bytes = min(writer.file_bytes, max(_LEAST_SPLIT_BYTES, share // workers))
@@ -125,6 +120,23 @@ def plan_restripe(
     return plan
 
 
+def examined_inputs(
+    plan: RewritePlan, tasks: Sequence[FileTask], all_tasks: Sequence[FileTask]
+) -> dict[Partition, list[Input]]:
+    """Read the footers of `tasks`. Those that cannot be rewritten are counted in the plan."""
+    listings = Counter(task.location for task in all_tasks)
+    partitions: dict[Partition, list[Input]] = defaultdict(list)
+    with ThreadPoolExecutor(FOOTERS_AT_ONCE) as pool:
+        for found in pool.map(partial(_examined, plan.writer, plan.goal), tasks):
+            if isinstance(found, str):
+                plan.refused[found] += 1
+            elif listings[found.task.location] > 1:
+                plan.refused["the table lists the file more than once"] += 1
+            else:
+                partitions[plan.writer.partition_of(found.task)].append(found)
+    return partitions
+
+
 def _examined(writer: TableWriter, goal: Goal, task: FileTask) -> Input | str:
     """Return the file as an input, or why it cannot be one."""
     if refusal := writer.file_refusal(task):
@@ -133,12 +145,13 @@ def _examined(writer: TableWriter, goal: Goal, task: FileTask) -> Input | str:
     file = open_parquet_file(stored)
     if task.row_count not in (None, file.row_count):
         return "the file holds another number of rows than the table records"
+    is_aligned = _is_aligned(stored, file, writer.source.settings)
     is_done = (
         all(tag in task.location.rpartition("/")[2] for tag in goal.tags)
-        and _is_aligned(stored, file, writer.source.settings)
+        and is_aligned
         and not _has_deletes(task)
     )
-    return Input(task, stored.size, file.row_count, is_done)
+    return Input(task, stored.size, file.row_count, is_aligned, is_done)
 
 
 def _is_aligned(stored: StoredFile, file: ParquetFile, settings: Settings) -> bool:
@@ -168,11 +181,11 @@ def _to_sort(inputs: list[Input]) -> list[list[Input]]:
 
 def _to_align(inputs: list[Input], small: int, job_bytes: int) -> list[list[Input]]:
     wanted = [file for file in inputs if not file.is_done or file.size_bytes < small]
-    groups = _packed(wanted, job_bytes)
+    groups = packed(wanted, job_bytes)
     return [group for group in groups if len(group) > 1 or not group[0].is_done]
 
 
-def _packed(inputs: Iterable[Input], target_bytes: int) -> Iterator[list[Input]]:
+def packed(inputs: Iterable[Input], target_bytes: int) -> Iterator[list[Input]]:
     """Cut the files, in order, into groups that make about one new file each."""
     group: list[Input] = []
     size = 0

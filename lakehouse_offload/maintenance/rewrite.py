@@ -91,9 +91,9 @@ class Rewrite:
             expected = Scan(source, []).count()
         batches: Iterator[pa.RecordBatch]
         batches = Scan(source, source.columns, follow_file_layout=True).batches()
-        if self._goal.sort_keys:
+        if keys := self._goal.sort_keys or self._layout.sort_keys:
             rows = conformed(self._watched(batches, count=False), source.columns)
-            batches = sorted_batches(rows, self._goal.sort_keys)
+            batches = sorted_batches(rows, keys)
         stem = self._run.new_stem() + "".join(self._goal.tags)
         files = self._writer.write(self._watched(batches), stem, job.partition, self._layout)
         self._loose.add(done := Rewritten(job, files))

@@ -5,12 +5,22 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from lakehouse_offload.errors import NotOffloadableError, OffloadError, UnreadableError
 from lakehouse_offload.formats.tables import live_operations_of, operations_of
-from lakehouse_offload.maintenance.plan import FOOTERS_AT_ONCE, selected_tasks, small_file_bytes
+from lakehouse_offload.maintenance.arguments import require_duration
+from lakehouse_offload.maintenance.expire import plan_expiry
+from lakehouse_offload.maintenance.plan import (
+    FOOTERS_AT_ONCE,
+    Goal,
+    plan_restripe,
+    selected_tasks,
+    small_file_bytes,
+)
+from lakehouse_offload.maintenance.tiers import plan_tiers
 from lakehouse_offload.model.source import FileTask, StoredFile
 from lakehouse_offload.placement.extent import RESTRIPE_REMEDY, advice_for, remedy_of
 from lakehouse_offload.rows.set_aside import SetAsideRows, described, set_aside_of
@@ -23,6 +33,8 @@ from lakehouse_offload.scan.run.row_groups import MANY_ROWS, RowGroupRunner
 from lakehouse_offload.scan.run.served_file import ServedFile
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.table import TableWriter
+
+_METADATA_KINDS = ("manifest", "statistics")
 
 
 @dataclass
@@ -66,10 +78,22 @@ class TableStatus:
     """The table's row objects and what is pending in them, if it has any."""
     set_aside: list[SetAsideRows] = field(default_factory=list)
     """Pending rows that a replace or a restore took out of the table. See `export_rows`."""
+    live_bytes: int = 0
+    retained_bytes: int | None = None
+    """Of the other data, delete and change-feed files that `expire` would keep."""
+    reclaimable_bytes: int | None = None
+    """Of those that it would delete. Both are None for a table that cannot be expired."""
+    remedy_bytes: dict[str, int] = field(default_factory=dict)
+    """About how much `maintain`, `restripe` and `copy` would each write."""
 
 
-def status(table: Any) -> TableStatus:
-    """Examine every file of an Iceberg or Delta table. Only footers are read."""
+def status(table: Any, older_than: timedelta | None = None) -> TableStatus:
+    """Examine every file of an Iceberg or Delta table. Only footers are read.
+
+    `older_than` is that of the `expire` whose gain is wanted.
+    """
+    if older_than is not None:
+        require_duration("older_than", older_than)
     operations = operations_of(table)
     writer = operations.writer()
     tasks = selected_tasks(writer)
@@ -81,6 +105,12 @@ def status(table: Any) -> TableStatus:
             found.set_aside = [
                 rows for rows in map(described, set_aside_of(live)) if rows.rows != 0
             ]
+        with suppress(OffloadError):  # `expire` says why it cannot work.
+            expiry = plan_expiry(live, older_than)
+            found.retained_bytes = max(0, expiry.kept_bytes - sum(t.size_bytes for t in tasks))
+            found.reclaimable_bytes = sum(
+                file.size_bytes for file in expiry.files if file.kind not in _METADATA_KINDS
+            )
     refused = writer.refusal() is not None
     obstacles: dict[tuple[str, str], Obstacle] = {}
     small: Counter[object] = Counter()
@@ -97,6 +127,14 @@ def status(table: Any) -> TableStatus:
                 obstacle.files += 1
                 obstacle.row_groups += len(sizes)
                 obstacle.data_bytes += sum(sizes)
+    found.live_bytes = found.size_bytes
+    if not refused:
+        with suppress(UnreadableError):  # It is among the obstacles.
+            plans = plan_tiers(writer, tasks, erases=False), plan_restripe(writer, tasks, Goal(), 1)
+            for remedy, plan in zip(("maintain", "restripe"), plans, strict=True):
+                inputs = (file for job in plan.jobs for file in job.inputs)
+                found.remedy_bytes[remedy] = sum(file.size_bytes for file in inputs)
+    found.remedy_bytes["copy"] = found.data_bytes - found.offloadable_bytes
     found.small_files = sum(count for count in small.values() if count > 1)
     found.obstacles = sorted(obstacles.values(), key=lambda obstacle: -obstacle.data_bytes)
     if found.data_bytes:

@@ -22,6 +22,7 @@ from lakehouse_offload.model.columns import (
 )
 from lakehouse_offload.model.source import StoredFile
 from lakehouse_offload.writing.outputs import OutputFile, OutputStore
+from lakehouse_offload.writing.sort import SortKey
 from lakehouse_offload.writing.statistics import LeafStatistics, leaf_statistics, leaves_of
 
 _CODECS = ("uncompressed", "snappy", "gzip", "brotli", "zstd", "lz4")
@@ -44,6 +45,8 @@ class FileLayout:
     max_rows: int | None = None
     """The most rows in a row group."""
     bloom_paths: frozenset[Path] = frozenset()
+    sort_keys: Sequence[SortKey] = ()
+    """The order of new and merged rows within a partition."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from lakehouse_offload.writing.table import TableWriter
 
 _FORMAT_VERSION = 1
 _FOLDER = "_offload_runs"
+_ALIGNED = "-aligned"
 _RENEW_SECONDS = 60
 _LEASE_SECONDS = 1800
 _FILE_NAME = re.compile(r"offload-(?P<run>[0-9a-f]{32})-(?P<step>\d+)-[^/]*$")
@@ -98,6 +99,7 @@ class Run:
             record = {
                 "format-version": _FORMAT_VERSION,
                 "table": self._writer.table_id,
+                "base": self._writer.commit_id,
                 "machine": _machine(),
                 "pid": os.getpid(),
                 "ended": self._ended.is_set(),
@@ -120,12 +122,25 @@ class RecordedRun:
     last_seen: float
     running: bool
     committed_steps: frozenset[int]
+    base: int | None
+    """The snapshot or version that it began to read."""
 
 
 def step_of(location: str) -> tuple[str, int] | None:
     """Return the run and the step that wrote a file, if a run did."""
     match = _FILE_NAME.match(location.rpartition("/")[2])
     return (match["run"], int(match["step"])) if match else None
+
+
+def unrecorded_stem() -> str:
+    """Return the start of the names of files that are written outside any run."""
+    return f"{uuid.uuid4()}{_ALIGNED}"
+
+
+def has_our_name(location: str) -> bool:
+    """Tell, without opening it, whether a file came from our writer."""
+    name = location.rpartition("/")[2]
+    return name.startswith("offload-") or f"{_ALIGNED}-" in name
 
 
 def recorded_runs(writer: TableWriter) -> Iterable[RecordedRun]:
@@ -145,7 +160,8 @@ def recorded_runs(writer: TableWriter) -> Iterable[RecordedRun]:
         if running and record["machine"] == _machine():
             running = _is_alive(record["pid"])
         locations = [file.location for file in revisions]
-        yield RecordedRun(run_id, locations, last_seen, running, frozenset(record["committed"]))
+        steps = frozenset(record["committed"])
+        yield RecordedRun(run_id, locations, last_seen, running, steps, record.get("base"))
 
 
 def _read(writer: TableWriter, location: str) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
@@ -17,8 +17,10 @@ from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.change import Change, NewFile, Operation
 from lakehouse_offload.writing.conform import conformed
 from lakehouse_offload.writing.files import FileLayout, FileWriter
+from lakehouse_offload.writing.kept_layout import KeptLayout
 from lakehouse_offload.writing.outputs import OutputStore
 from lakehouse_offload.writing.partitions import Partition, by_partition
+from lakehouse_offload.writing.sort import sorted_batches
 
 _MAX_NAME_BYTES = 255
 _MAX_KEY_BYTES = 1024
@@ -38,6 +40,11 @@ class TableWriter(ABC):
 
     @property
     @abstractmethod
+    def commit_id(self) -> int | None:
+        """The id of the source's snapshot, or its version."""
+
+    @property
+    @abstractmethod
     def store(self) -> OutputStore: ...
 
     @property
@@ -48,6 +55,26 @@ class TableWriter(ABC):
     @property
     @abstractmethod
     def layout(self) -> FileLayout: ...
+
+    @property
+    @abstractmethod
+    def properties(self) -> Mapping[str, str]: ...
+
+    @abstractmethod
+    def set_property(self, name: str, text: str) -> None:
+        """Commit a table property, and nothing else."""
+
+    @property
+    def kept_layout(self) -> KeptLayout:
+        return KeptLayout.of(self.properties, self.source.columns)
+
+    def merge_manifests(self) -> int:
+        """Commit fewer manifests in place of many small ones. Return how many fewer."""
+        return 0
+
+    def busy_partitions(self, since: float) -> Set[Partition]:
+        """Return those where a rewrite would likely make another engine's next write fail."""
+        return frozenset()
 
     @property
     def input_columns(self) -> Sequence[Column]:
@@ -111,12 +138,15 @@ class TableWriter(ABC):
         partition: Partition | None = None,
         layout: FileLayout | None = None,
     ) -> list[NewFile]:
-        """Write rows, in their order, as aligned files whose names start with `stem`.
+        """Write rows as aligned files whose names start with `stem`.
 
         Columns match the source's by name. Rows go where the table's current partitioning puts
-        them, unless the caller knows their one `partition`. A failure leaves no file behind.
+        them, in its sort order, unless the caller knows their one `partition` and so their order.
+        A failure leaves no file behind.
         """
         rows = conformed(batches, self.input_columns)
+        layout = layout or self.layout
+        sort_keys = layout.sort_keys if partition is None else ()
         numbers = itertools.count()
         started: list[str] = []
 
@@ -126,11 +156,12 @@ class TableWriter(ABC):
                 yield location
 
         def write_one(target: Partition, part: Iterator[pa.RecordBatch]) -> list[NewFile]:
+            part = sorted_batches(part, sort_keys) if sort_keys else part
             return [NewFile(file, target) for file in files.write(part, locations(target))]
 
         try:
             with self.store.batch() as store:
-                files = FileWriter(layout or self.layout, store)
+                files = FileWriter(layout, store)
                 if partition is not None or not self.is_partitioned:
                     return write_one(partition or self._partitions([])[0], rows)
                 return _overlapped(

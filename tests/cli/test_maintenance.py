@@ -122,3 +122,32 @@ def test_gc_removes_the_copies_of_a_dropped_table(kind, scheme, tmp_path, s3_pre
         shutil.rmtree(location.removeprefix(scheme))
     assert "removed 1 leftover" in run(lake, "gc", *arguments, name=location).stdout
     assert run(lake, "gc", *arguments, name=location).exit_code == 1
+
+
+def test_maintain_and_expire(lake):
+    assert "nothing to do" in run(lake, "maintain").stdout
+    (restriped,) = json.loads(run(lake, "restripe", "--json").stdout)
+    assert restriped["files_rewritten"] == 3
+    assert "nothing to expire" in run(lake, "expire").stdout
+    assert "--delete removes them" in run(lake, "expire", "--older-than", "0").stdout
+    result = run(lake, "maintain", "--expire", "0s", "--json", "-v")
+    (report,) = json.loads(result.stdout)
+    assert sum(file["kind"] == "data" for file in report["expired"]["files"]) == 3
+    assert f"INFO {lake.name}: deleted" in result.stderr
+    assert json.loads(run(lake, "gc", "--json").stdout)[0]["leftovers"] == []
+    assert run(lake, "maintain", "--every", "0").exit_code == 2
+
+
+def test_tables_and_mistyped_names(tmp_path):
+    lake = IcebergLake(tmp_path)
+    lake.name = "db.orders"
+    lake.create(numbered(0, 1), properties={"gc.enabled": "false"})
+    assert json.loads(run(lake, "tables", "--json", name="db").stdout) == [
+        {"kind": "namespace", "name": "db"},
+        {"kind": "table", "name": "db.orders"},
+    ]
+    for command, name in [("scan", "db.ordres"), ("scan", "orders"), ("status", "DB.orders.")]:
+        result = run(lake, command, name=name)
+        assert (result.exit_code, "did you mean db.orders" in result.stderr) == (1, True)
+    result = run(lake, "expire", name="db")
+    assert (result.exit_code, "db.orders" in result.stderr) == (1, True)

@@ -140,6 +140,6 @@ def test_a_namespace_is_flushed_by_age_again_and_again(lake, monkeypatch):
             raise KeyboardInterrupt
         rows.upsert([ROW])
 
-    monkeypatch.setattr("lakehouse_offload.cli.row_feeds.sleep", pause)
+    monkeypatch.setattr("lakehouse_offload.cli.each_table.sleep", pause)
     output = run(lake, "rows flush", "--older-than", "0", "--every", "1m", name="db", code=130)
     assert (seen, output.count("db.t: flushed")) == ([[], [1]], 2)

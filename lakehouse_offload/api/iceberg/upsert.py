@@ -1,6 +1,5 @@
 """pyiceberg's `upsert`: its arguments, defaults and errors, and the snapshots that it makes."""
 
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from lakehouse_offload.formats.iceberg.write.writer import IcebergWriter
 from lakehouse_offload.model.columns import Path
 from lakehouse_offload.settings import Settings, suggestion
 from lakehouse_offload.writing.change import Change, Operation
+from lakehouse_offload.writing.runs import unrecorded_stem
 from lakehouse_offload.writing.upsert import upsert
 
 
@@ -41,7 +41,7 @@ def upsert_changes(
 
 
 def new_stem() -> str:
-    return str(uuid.uuid4())
+    return unrecorded_stem()
 
 
 def _key_paths(

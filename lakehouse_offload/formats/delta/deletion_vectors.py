@@ -53,19 +53,24 @@ def expanded_vectors(table: deltalake.DeltaTable, store: TableStore) -> dict[str
     }
 
 
+def vector_location(descriptor: Mapping[str, Any], store: TableStore) -> str:
+    """Return the file that holds a vector which is not inline."""
+    kind, text = descriptor["storageType"], descriptor["pathOrInlineDv"]
+    if kind == "p":
+        return store.locate(text)
+    if kind != "u":
+        raise UnsupportedError(f"deletion vectors of storage type {kind!r} are not supported")
+    prefix, encoded = text[:-_ENCODED_UUID_LENGTH], text[-_ENCODED_UUID_LENGTH:]
+    name = f"deletion_vector_{uuid.UUID(bytes=_from_z85(encoded))}.bin"
+    return "/".join(filter(None, [store.root, prefix, name]))
+
+
 def _stored_bytes(descriptor: Mapping[str, Any], store: TableStore) -> bytes:
     kind, text = descriptor["storageType"], descriptor["pathOrInlineDv"]
     size = descriptor["sizeInBytes"]
     if kind == "i":
         return _from_z85(text)[:size]
-    if kind == "p":
-        location = store.locate(text)
-    elif kind == "u":
-        prefix, encoded = text[:-_ENCODED_UUID_LENGTH], text[-_ENCODED_UUID_LENGTH:]
-        name = f"deletion_vector_{uuid.UUID(bytes=_from_z85(encoded))}.bin"
-        location = "/".join(filter(None, [store.root, prefix, name]))
-    else:
-        raise UnsupportedError(f"deletion vectors of storage type {kind!r} are not supported")
+    location = vector_location(descriptor, store)
     # The file's first byte is its version. Each vector lies between its size and its checksum.
     offset = descriptor["offset"] or 1
     file = store.open(location)

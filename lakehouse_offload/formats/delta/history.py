@@ -54,7 +54,7 @@ def live_adds(store: TableStore, version: int, paths: Collection[str]) -> dict[s
     They hold at least `partitionValues` and any `deletionVector`, exactly as they were written.
     """
     missing, found = set(paths), {}
-    actions = _file_actions(store, ("add",), version, missing)
+    actions = file_actions(store, ("add",), version, missing)
     while missing and (action := next(actions, None)):
         if action["path"] in missing:
             missing.remove(action["path"])
@@ -66,11 +66,11 @@ def live_adds(store: TableStore, version: int, paths: Collection[str]) -> dict[s
 
 def logged_names(store: TableStore) -> set[str]:
     """Return the base name of each data file in any version that the log still holds."""
-    actions = _file_actions(store, ("add", "remove", "cdc"))
+    actions = file_actions(store, ("add", "remove", "cdc"))
     return {posixpath.basename(unquote(action["path"])) for action in actions}
 
 
-def _file_actions(
+def file_actions(
     store: TableStore,
     kinds: tuple[str, ...],
     up_to: int | None = None,

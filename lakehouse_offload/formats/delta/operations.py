@@ -11,6 +11,7 @@ import deltalake
 from deltalake.exceptions import DeltaError, TableNotFoundError
 
 from lakehouse_offload.errors import InvalidInputError, OffloadError
+from lakehouse_offload.formats.delta.expiry import DeltaExpiry
 from lakehouse_offload.formats.delta.history import commit_location
 from lakehouse_offload.formats.delta.host import storage_options_of
 from lakehouse_offload.formats.delta.pending import (
@@ -23,6 +24,7 @@ from lakehouse_offload.formats.delta.pending import (
 from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
 from lakehouse_offload.formats.delta.store import TableStore
 from lakehouse_offload.formats.delta.writer import DeltaWriter, reloaded
+from lakehouse_offload.formats.expiry import Expiry, Retention
 from lakehouse_offload.formats.operations import LiveTableOperations, TableCatalog
 from lakehouse_offload.model.source import Source
 from lakehouse_offload.rowstore.definition import PROPERTY, Break, Committed, Definition
@@ -106,6 +108,9 @@ class DeltaOperations(LiveTableOperations):
             table.alter.set_table_properties(properties, raise_if_not_exists=False)
         except (DeltaError, OSError) as error:
             raise OffloadError(f"cannot set a property of {table.table_uri}: {error}") from error
+
+    def expiry(self, retention: Retention) -> Expiry:
+        return DeltaExpiry(self._table, self.settings, retention)
 
     def places(self) -> tuple[str, ...]:
         return places_of(self._store.root)

@@ -7,7 +7,6 @@ import json
 import os
 import re
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -33,6 +32,7 @@ from lakehouse_offload.writing.conform import members
 from lakehouse_offload.writing.edits import Edit, edit_rows
 from lakehouse_offload.writing.files import FileLayout
 from lakehouse_offload.writing.rereading import SomeFiles, count_matches
+from lakehouse_offload.writing.runs import unrecorded_stem
 from lakehouse_offload.writing.statistics import leaves_of
 
 MODE_NAMES = {
@@ -266,7 +266,7 @@ def _commit(writer: DeltaWriter, change: Change, options: CommitOptions) -> None
 
 
 def _new_stem() -> str:
-    return f"part-{uuid.uuid4()}"
+    return f"part-{unrecorded_stem()}"
 
 
 def _layout(writer: DeltaWriter, options: WriteOptions) -> FileLayout:
@@ -287,5 +287,5 @@ def _layout(writer: DeltaWriter, options: WriteOptions) -> FileLayout:
         level=int(level) if level else None,
         file_bytes=options.target_file_size or layout.file_bytes,
         max_rows=properties.max_row_group_size,
-        bloom_paths=frozenset(filter(wants_bloom_filter, paths)),
+        bloom_paths=layout.bloom_paths.union(filter(wants_bloom_filter, paths)),
     )

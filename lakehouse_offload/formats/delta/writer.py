@@ -1,7 +1,7 @@
 """Where and how a Delta table wants new files, and the actions that commit them."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from urllib.parse import quote
@@ -25,7 +25,7 @@ from lakehouse_offload.formats.delta.actions import (
 )
 from lakehouse_offload.formats.delta.commit import CommitOptions, Committer
 from lakehouse_offload.formats.delta.conflicts import Base
-from lakehouse_offload.formats.delta.history import Action, live_adds, logged_names
+from lakehouse_offload.formats.delta.history import Action, commit_actions, live_adds, logged_names
 from lakehouse_offload.formats.delta.host import storage_options_of
 from lakehouse_offload.formats.delta.metadata import TableMetadata
 from lakehouse_offload.formats.delta.source import DeltaFileTask, DeltaSource, reading_log
@@ -41,6 +41,7 @@ from lakehouse_offload.writing.partitions import Partition
 from lakehouse_offload.writing.table import TableWriter, for_rewriting
 
 _FILE_BYTES = 100 << 20
+_RECENT_COMMITS = 200
 _CHANGE_TYPE = Column(pa.field("_change_type", pa.string()), stored_names=("_change_type",))
 
 
@@ -93,6 +94,10 @@ class DeltaWriter(TableWriter):
         self.source.partition_columns = drafted.partition_columns
         self.is_partitioned = bool(drafted.partition_columns)
 
+    @property
+    def commit_id(self) -> int:
+        return self.source.version
+
     @cached_property
     def store(self) -> OutputStore:
         return store_for_delta(self.data_folder, self._base.storage_options, self.source.settings)
@@ -107,6 +112,7 @@ class DeltaWriter(TableWriter):
         return size_setting(self.metadata.configuration, "delta.targetFileSize") or _FILE_BYTES
 
     def layout_with(self, codec: str) -> FileLayout:
+        kept = self.kept_layout
         return FileLayout(
             columns=[
                 _as_stored(column)
@@ -115,7 +121,31 @@ class DeltaWriter(TableWriter):
             ],
             codec=codec_named(codec),
             file_bytes=self.file_bytes,
+            bloom_paths=kept.bloom_paths,
+            sort_keys=kept.sort_keys,
         )
+
+    @property
+    def properties(self) -> Mapping[str, str]:
+        return self.metadata.configuration
+
+    def set_property(self, name: str, text: str) -> None:
+        action = {**self.metadata.action, "configuration": {**self.properties, name: text}}
+        committer = Committer(self._base, replace(self.metadata, action=action), self.store)
+        committer.commit(Change([], [], ""), [], CommitOptions())
+
+    def busy_partitions(self, since: float) -> Set[Partition]:
+        """A MERGE fails if a file that it read was removed, and usually has a recent forerunner."""
+        busy: set[Partition] = set()
+        latest = self.source.version if self.is_partitioned else -1
+        for version in range(latest, max(-1, latest - _RECENT_COMMITS), -1):
+            actions = commit_actions(self.source.store, version) or {}
+            info = actions.get("commitInfo", [{}])[0]
+            if not actions or (info.get("timestamp") or 0) < since * 1000:
+                break
+            if info.get("operation") == "MERGE" and info.get("engineInfo") != "lakehouse-offload":
+                busy.update(_partition(add["partitionValues"]) for add in actions.get("add", ()))
+        return busy
 
     def refusal(self) -> str | None:
         root, options = self.data_folder, self._base.storage_options

@@ -13,8 +13,10 @@ from pyiceberg.table import StaticTable, Table
 
 from lakehouse_offload.errors import InvalidInputError, OffloadError, UnreadableError
 from lakehouse_offload.filters.split import RowFilter
+from lakehouse_offload.formats.expiry import Expiry, Retention
 from lakehouse_offload.formats.iceberg import filters
 from lakehouse_offload.formats.iceberg.config import settings_of
+from lakehouse_offload.formats.iceberg.expiry import IcebergExpiry
 from lakehouse_offload.formats.iceberg.history import IcebergHistory, position_of
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource, table_name
 from lakehouse_offload.formats.iceberg.write.commit import reloaded
@@ -113,6 +115,9 @@ class IcebergOperations(LiveTableOperations):
                     transaction.remove_properties(*ours)
         except Exception as error:  # Each kind of catalog fails with its own library's errors.
             raise OffloadError(f"cannot set a property of {self.name}: {error}") from error
+
+    def expiry(self, retention: Retention) -> Expiry:
+        return IcebergExpiry(self._table, retention)
 
     def input_columns(self, source: Source) -> Sequence[Column]:
         assert isinstance(source, IcebergSource)

@@ -61,12 +61,14 @@ class PendingSnapshot:
         ]
         self.unique: Set[str] = frozenset()
         """Imported files that another writer must not have added too."""
+        self.merges_manifests = False
+        """Whether to merge them whatever the table's properties say."""
 
     @property
     def is_needed(self) -> bool:
         """An append always leaves a snapshot, since it may be made for its properties."""
         change = self.change
-        return bool(self.added or change.removed or change.marker) or (
+        return bool(self.added or change.removed or change.marker or self.merges_manifests) or (
             change.operation == Operation.APPEND
         )
 
@@ -202,7 +204,8 @@ class SnapshotFiles:
         The newest ones wait until there are enough, so that not every commit rewrites them.
         """
         enabled = self._metadata.properties.get(TableProperties.MANIFEST_MERGE_ENABLED, "")
-        if enabled.strip().lower() != "true":
+        is_forced = self._pending.merges_manifests
+        if enabled.strip().lower() != "true" and not is_forced:
             return drafts
         enough = self._setting(
             TableProperties.MANIFEST_MIN_MERGE_COUNT,
@@ -219,7 +222,7 @@ class SnapshotFiles:
         for (spec_id, content), alike in kinds.items():
             writable = writable_spec(self._metadata, spec_id) is not None
             for position, group in enumerate(_packed(alike, target_bytes)):
-                if not writable or len(group) < max(2, 0 if position else enough):
+                if not writable or len(group) < max(2, 0 if position or is_forced else enough):
                     merged += group
                 else:
                     entries = itertools.chain.from_iterable(map(self._entries, group))

@@ -1,7 +1,7 @@
 """Where an Iceberg table wants new files, and in what form."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,7 +9,8 @@ import pyarrow as pa
 from pyiceberg.partitioning import PartitionFieldValue, PartitionKey, PartitionSpec
 from pyiceberg.schema import Schema, make_compatible_name
 from pyiceberg.table import Table, TableProperties
-from pyiceberg.transforms import VoidTransform
+from pyiceberg.table.sorting import SortDirection
+from pyiceberg.transforms import IdentityTransform, VoidTransform
 from pyiceberg.typedef import Record
 from pyroaring import BitMap64
 
@@ -18,6 +19,7 @@ from lakehouse_offload.formats.iceberg.read.manifests import live_entries, manif
 from lakehouse_offload.formats.iceberg.read.source import IcebergSource, table_name
 from lakehouse_offload.formats.iceberg.read.tasks import IcebergFileTask
 from lakehouse_offload.formats.iceberg.refusals import refusal, spec_refusal
+from lakehouse_offload.formats.iceberg.write import tidying
 from lakehouse_offload.formats.iceberg.write.commit import Commit, table_at
 from lakehouse_offload.formats.iceberg.write.inputs import input_columns
 from lakehouse_offload.formats.iceberg.write.metrics import iceberg_value
@@ -35,9 +37,10 @@ from lakehouse_offload.model.values import to_values
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.change import Change, NewFile, Operation
 from lakehouse_offload.writing.files import FileLayout, codec_named, number_setting
+from lakehouse_offload.writing.kept_layout import sortable_paths
 from lakehouse_offload.writing.outputs import OutputStore, store_for_iceberg
 from lakehouse_offload.writing.partitions import Partition
-from lakehouse_offload.writing.sort import values_at
+from lakehouse_offload.writing.sort import SortKey, values_at
 from lakehouse_offload.writing.statistics import leaves_of
 from lakehouse_offload.writing.table import TableWriter, for_rewriting
 
@@ -82,6 +85,7 @@ class IcebergWriter(TableWriter):
             return number_setting(properties, name, lowest)
 
         bloom = TableProperties.PARQUET_BLOOM_FILTER_COLUMN_ENABLED_PREFIX
+        kept = self.kept_layout
         return FileLayout(
             columns=list(map(_as_stored, self.source.columns)),
             codec=codec_named(
@@ -91,12 +95,27 @@ class IcebergWriter(TableWriter):
             file_bytes=self.file_bytes,
             level=setting(TableProperties.PARQUET_COMPRESSION_LEVEL, lowest=-22),
             max_rows=setting(TableProperties.PARQUET_ROW_GROUP_LIMIT),
-            bloom_paths=frozenset(
+            sort_keys=kept.sort_keys or tuple(self._own_sort_keys()),
+            bloom_paths=kept.bloom_paths.union(
                 path
                 for path in self._leaf_paths.values()
                 if properties.get(f"{bloom}.{'.'.join(path)}", "").strip().lower() == "true"
             ),
         )
+
+    @property
+    def commit_id(self) -> int | None:
+        return self.source.snapshot.snapshot_id if self.source.snapshot else None
+
+    @property
+    def properties(self) -> Mapping[str, str]:
+        return self._metadata.properties
+
+    def set_property(self, name: str, text: str) -> None:
+        tidying.set_property(self._table, name, text)
+
+    def merge_manifests(self) -> int:
+        return tidying.merge_manifests(self.source)
 
     def refusal(self) -> str | None:
         return self._refusal
@@ -157,6 +176,19 @@ class IcebergWriter(TableWriter):
             lineage[-1].field_id: tuple(column.name for column in lineage)
             for lineage in leaves_of(self.source.columns)
         }
+
+    def _own_sort_keys(self) -> Iterator[SortKey]:
+        """Follow the table's sort order as far as sorting by its source columns does."""
+        paths = sortable_paths(self.source.columns)
+        partitioned = {(field.source_id, field.transform) for field in self._metadata.spec().fields}
+        for field in self._table.sort_order().fields:
+            if (field.source_id, field.transform) in partitioned:
+                continue
+            if field.source_id not in paths or not field.transform.preserves_order:
+                return
+            yield SortKey(paths[field.source_id], field.direction == SortDirection.DESC)
+            if field.transform != IdentityTransform():
+                return
 
     def _partition_keys(self, batch: pa.RecordBatch) -> list[pa.Array]:
         spec = spec_to_write(self._metadata, self._metadata.default_spec_id)

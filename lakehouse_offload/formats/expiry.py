@@ -1,0 +1,101 @@
+"""What expiry finds in a table of any format, and how it tells whether two paths are one file."""
+
+import os
+import posixpath
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+Progress = Callable[[int, int], None]
+
+_LOCAL = re.compile(r"^file:(//(localhost)?(?=/))?", re.IGNORECASE)
+_REMOTE = re.compile(r"([a-z][a-z0-9+.-]*):/+(.*)", re.IGNORECASE | re.DOTALL)
+_DELETES_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class ExpiredFile:
+    kind: str
+    """One of: data, deletes, change feed, manifest, statistics, copy."""
+    location: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Retention:
+    now_ms: int
+    age_ms: int | None
+    """The table stays readable as of any time since this long ago. None is the table's setting."""
+    held: Collection[int] = ()
+    """Snapshots or versions that must stay, with all later ones."""
+
+
+class Expiry(ABC):
+    """A plan, made from the table's latest commit. Only `carry_out` changes anything."""
+
+    snapshots: Sequence[int] = ()
+    """The ids of Iceberg snapshots, or the numbers of Delta versions."""
+    refs: Sequence[str] = ()
+    files: Sequence[ExpiredFile] = ()
+    files_outside: int = 0
+    """Files that nothing needs any more, but that lie outside the table's folders, and stay."""
+    kept_bytes: int = 0
+    """Of the data, delete and change-feed files that stay, live ones included."""
+
+    @abstractmethod
+    def carry_out(self, progress: Progress) -> None:
+        """Drop the snapshots and delete the files. The attributes then say what was done."""
+
+
+class NeededFiles:
+    """Engines spell one file in many ways, so any doubt counts as the file being needed."""
+
+    def __init__(self, folders: Iterable[str], locations: Iterable[str] = ()) -> None:
+        self._folders = tuple(f"{canonical(folder).rstrip('/')}/" for folder in folders)
+        self._paths: set[str] = set()
+        self._names_elsewhere: set[str] = set()
+        self.update(locations)
+
+    def update(self, locations: Iterable[str]) -> None:
+        for location in locations:
+            paths = _readings(location)
+            self._paths |= paths
+            # Another mount, or another name of the bucket, may lead back into the table's folders.
+            if not any(path.startswith(self._folders) for path in paths):
+                self._names_elsewhere.update(map(posixpath.basename, paths))
+
+    def is_inside(self, location: str) -> bool:
+        return canonical(location).startswith(self._folders)
+
+    def __contains__(self, location: str) -> bool:
+        return any(
+            path in self._paths or posixpath.basename(path) in self._names_elsewhere
+            for path in _readings(location)
+        )
+
+
+def canonical(location: str) -> str:
+    """Return one spelling for a location: without links, `..`, or an alias of its scheme."""
+    path = _LOCAL.sub("", location)
+    if remote := _REMOTE.fullmatch(path):
+        scheme = re.sub("^s3[an]$", "s3", remote[1].lower())
+        return f"{scheme}://{posixpath.normpath(remote[2])}"
+    return os.path.realpath(path)
+
+
+def _readings(location: str) -> set[str]:
+    return set(map(canonical, {location, unquote(location)}))
+
+
+def delete_all(
+    files: Sequence[ExpiredFile], delete: Callable[[str], None], progress: Progress
+) -> None:
+    pool = ThreadPoolExecutor(_DELETES_AT_ONCE)
+    try:
+        for done, _ in enumerate(pool.map(delete, (file.location for file in files)), start=1):
+            progress(done, len(files))
+    finally:
+        pool.shutdown(cancel_futures=True)
