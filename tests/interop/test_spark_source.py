@@ -15,7 +15,7 @@ CONDITIONS = [
     *("f = float(0.1)", "not (i <=> 1) and big > 9007199254740991", "i not in (1, 2)"),
     *("s like 'a%' and s != 'ab'", "price > 1.234 and day < date '2020-01-06'", "point.a = 1"),
     "ts > timestamp '2020-01-03 02:00:00' and ntz <= timestamp_ntz '2020-01-06 05:00:00'",
-    *("s like '%b'", "s not like '%\\\\%%' and contains(s, 'a')"),
+    *("s like '%b'", "not contains(s, '%') and contains(s, 'a')"),
     "b and list is not null and point is not null",
 ]
 
