@@ -70,6 +70,10 @@ class Connection:
         # To Ceph, a length of zero means the whole object.
         return bytes(self._on(target, "read", length, offset)) if length else b""
 
+    def attributes(self, target: ObjectName) -> dict[str, bytes]:
+        with self.ioctx(target.pool, target.namespace, target.locator) as context:
+            return {name: value or b"" for name, value in context.get_xattrs(target.name)}
+
     def _on(self, target: ObjectName, operation: str, *arguments: Any) -> Any:
         """Threads can share a context whose namespace and locator never change."""
         key = target.pool, target.namespace

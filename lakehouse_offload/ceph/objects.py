@@ -1,6 +1,6 @@
-"""How a RADOS object is named."""
+"""How a RADOS object is named, and how it is read."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 
 class ObjectName(NamedTuple):
@@ -8,3 +8,11 @@ class ObjectName(NamedTuple):
     namespace: str
     name: str
     locator: str = ""
+
+
+class ObjectReader(Protocol):
+    """A connection, or a scan's scheduler, which does not wait twice for an OSD that is silent."""
+
+    def read(self, target: ObjectName, offset: int, length: int) -> bytes: ...
+
+    def attributes(self, target: ObjectName) -> dict[str, bytes]: ...

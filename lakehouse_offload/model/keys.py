@@ -101,8 +101,8 @@ class DeletedKeys:
         if pa.types.is_floating(first.type):
             return self._none_of(rows)
         distinct = pc.unique(first)
-        values: Any = to_values(distinct.drop_null())
-        differs = In(path, tuple(values), negated=True)
+        listed: Any = to_values(distinct.drop_null())
+        differs = In(path, tuple(listed), negated=True)
         on_first = differs if distinct.null_count else any_of([IsNull(path), differs])
         # Statistics understand only the test of one column, which also spares most rows the other.
         return any_of([on_first, self._none_of(rows)]) if self.paths[1:] else on_first

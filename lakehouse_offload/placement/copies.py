@@ -17,7 +17,7 @@ from itertools import count
 from typing import Any
 
 from lakehouse_offload.ceph.connection import CephError, connect
-from lakehouse_offload.ceph.objects import ObjectName
+from lakehouse_offload.ceph.objects import ObjectName, ObjectReader
 from lakehouse_offload.ceph.omap import change_omap, read_omap
 from lakehouse_offload.errors import InvalidInputError, NotOffloadableError
 from lakehouse_offload.placement.extent import COPY_REMEDY, Extent, ListedExtents
@@ -63,10 +63,10 @@ class CopyStore:
         self.pool = settings.pool
         self.connection = connect(settings)
 
-    def find(self, key: str) -> Copy | None:
-        stored = b""
-        with _unless_missing(), self._objects() as objects:
-            stored = objects.read(f"{key}.index", _MAX_INDEX_BYTES)
+    def find(self, key: str, reader: ObjectReader | None = None) -> Copy | None:
+        stored, index = b"", ObjectName(self.pool, NAMESPACE, f"{key}.index")
+        with _unless_missing():
+            stored = (reader or self.connection).read(index, 0, _MAX_INDEX_BYTES)
         return _decode_index(stored) if stored else None
 
     def placement(self, key: str, copy: Copy) -> ListedExtents:

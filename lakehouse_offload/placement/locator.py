@@ -1,6 +1,7 @@
 """Chooses the placement that fits where a file is stored."""
 
 from lakehouse_offload.ceph.connection import is_configured
+from lakehouse_offload.ceph.objects import ObjectReader
 from lakehouse_offload.errors import NotOnCephError
 from lakehouse_offload.placement.cephfs import cephfs_placement
 from lakehouse_offload.placement.extent import SERVER_REMEDY, Placement
@@ -10,7 +11,9 @@ from lakehouse_offload.storage.files import LocalFile, StoredFile
 from lakehouse_offload.storage.s3_access import is_s3
 
 
-def placement_of(file: StoredFile, settings: Settings) -> Placement:
+def placement_of(
+    file: StoredFile, settings: Settings, reader: ObjectReader | None = None
+) -> Placement:
     """Return where the file's own bytes lie, or raise `NotOffloadableError`."""
     if isinstance(file, LocalFile):
         return cephfs_placement(file, settings)
@@ -20,4 +23,4 @@ def placement_of(file: StoredFile, settings: Settings) -> Placement:
         raise NotOnCephError(
             "no Ceph cluster is configured", f"set offload.ceph.conf, or {SERVER_REMEDY}"
         )
-    return rgw_placement(file, settings)
+    return rgw_placement(file, settings, reader)

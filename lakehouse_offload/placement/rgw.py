@@ -8,7 +8,7 @@ from functools import partial
 from cachetools import TLRUCache, TTLCache
 
 from lakehouse_offload.ceph.connection import CephError, Connection, connect
-from lakehouse_offload.ceph.objects import ObjectName
+from lakehouse_offload.ceph.objects import ObjectName, ObjectReader
 from lakehouse_offload.errors import NotOffloadableError, NotOnCephError
 from lakehouse_offload.locks import fork_safe_lock
 from lakehouse_offload.placement.extent import COPY_REMEDY, SERVER_REMEDY, Placement, erasure_coded
@@ -60,7 +60,9 @@ class _Head:
         return self.attributes.get("user.rgw.etag", b"").rstrip(b"\0").decode(errors="replace")
 
 
-def rgw_placement(file: StoredFile, settings: Settings) -> Placement:
+def rgw_placement(
+    file: StoredFile, settings: Settings, reader: ObjectReader | None = None
+) -> Placement:
     """Return the placement of the very object that the caller's own S3 credentials opened."""
     if file.version is None:
         raise NotOffloadableError(
@@ -71,7 +73,7 @@ def rgw_placement(file: StoredFile, settings: Settings) -> Placement:
     with _lock:
         placement = _placements.get(key)
     if placement is None:
-        head = _find_head(settings, file.location, file.version)
+        head = _find_head(settings, file.location, file.version, reader or connection)
         _check_stored_as_is(head)
         placement = _placement(head)
         if placement.manifest.size != file.size:
@@ -90,7 +92,7 @@ def rgw_placement(file: StoredFile, settings: Settings) -> Placement:
 
 def rgw_striping(location: str, etag: str, settings: Settings) -> Striping:
     """Return the striping of the gateway that wrote the object at `location`."""
-    manifest = _placement(_find_head(settings, location, etag)).manifest
+    manifest = _placement(_find_head(settings, location, etag, connect(settings))).manifest
     if not manifest.rules or not 1 << 16 <= manifest.rules[0].stripe_bytes <= 1 << 27:
         raise malformed()
     stripe_bytes = manifest.rules[0].stripe_bytes
@@ -99,14 +101,14 @@ def rgw_striping(location: str, etag: str, settings: Settings) -> Striping:
     return Striping(stripe_bytes, stripe_bytes == _DEFAULT_STRIPE_BYTES)
 
 
-def _find_head(settings: Settings, location: str, etag: str) -> _Head:
+def _find_head(settings: Settings, location: str, etag: str, reader: ObjectReader) -> _Head:
     connection = connect(settings)
     bucket_name, key = split_s3(location)
     cache_key, etag = (connection.fsid, bucket_name), etag.strip('"')
     with _lock:
         known, may_search = _buckets.get(cache_key), (settings, bucket_name) not in _failed_searches
     try:
-        other = _read_head(connection, key, *known) if known else None
+        other = _read_head(reader, key, *known) if known else None
     except CephError as error:
         if error.errno not in (errno.ENOENT, errno.EPERM, errno.EACCES):
             raise
@@ -115,8 +117,8 @@ def _find_head(settings: Settings, location: str, etag: str) -> _Head:
         return other
     if may_search:
         started, search = time.monotonic(), PoolSearch(connection, settings)
-        for bucket in find_buckets(search, bucket_name):
-            read = partial(_read_head, connection, key, bucket)
+        for bucket in find_buckets(search, bucket_name, reader):
+            read = partial(_read_head, reader, key, bucket)
             for head in search.in_data_pools(read):
                 if head.etag == etag:
                     with _lock:
@@ -135,29 +137,26 @@ def _find_head(settings: Settings, location: str, etag: str) -> _Head:
     raise NotOnCephError("the S3 object is not in this Ceph cluster")
 
 
-def _read_head(
-    connection: Connection, key: str, bucket: BucketInstance, pool: Pool
-) -> _Head | None:
+def _read_head(reader: ObjectReader, key: str, bucket: BucketInstance, pool: Pool) -> _Head | None:
     """Read the head of a key's current version."""
     marker = bucket.bucket.marker
     name = rados_name(pool, marker, key)
-    attributes = _read_attributes(connection, name)
+    attributes = _read_attributes(reader, name)
     if pointer := attributes.get("user.rgw.olh.info"):
         fields = Decoder(pointer).record("version pointer", 1, 1)
         _, version_id = read_object(fields)
         if fields.flag():  # a delete marker
             return None
         name = rados_name(pool, marker, key, version_id)
-        attributes = _read_attributes(connection, name)
+        attributes = _read_attributes(reader, name)
     return _Head(bucket, name, attributes) if attributes.get("user.rgw.etag") else None
 
 
-def _read_attributes(connection: Connection, name: ObjectName) -> dict[str, bytes]:
-    with connection.ioctx(name.pool, name.namespace, name.locator) as ioctx:
-        try:
-            return {key: value or b"" for key, value in ioctx.get_xattrs(name.name)}
-        except UnicodeDecodeError:  # in the name of a piece of user metadata
-            raise malformed() from None
+def _read_attributes(reader: ObjectReader, name: ObjectName) -> dict[str, bytes]:
+    try:
+        return reader.attributes(name)
+    except UnicodeDecodeError:  # in the name of a piece of user metadata
+        raise malformed() from None
 
 
 def _placement(head: _Head) -> ManifestPlacement:

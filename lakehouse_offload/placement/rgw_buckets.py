@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lakehouse_offload.ceph.connection import Connection
-from lakehouse_offload.ceph.objects import ObjectName
+from lakehouse_offload.ceph.objects import ObjectName, ObjectReader
 from lakehouse_offload.placement.rgw_encoding import Bucket, Decoder, Pool, read_bucket
 from lakehouse_offload.placement.rgw_pools import PoolSearch
 
@@ -37,7 +37,9 @@ def decode_instance(data: bytes) -> BucketInstance:
     return BucketInstance(bucket, fields.text())
 
 
-def find_buckets(search: PoolSearch, s3_name: str) -> Iterator[BucketInstance]:
+def find_buckets(
+    search: PoolSearch, s3_name: str, reader: ObjectReader
+) -> Iterator[BucketInstance]:
     """Yield the buckets that an S3 client may mean by `s3_name`, the likeliest first.
 
     A bare name means a bucket of the tenant that the client's keys belong to, and S3 does not tell
@@ -46,20 +48,20 @@ def find_buckets(search: PoolSearch, s3_name: str) -> Iterator[BucketInstance]:
     connection = search.connection
     tenant, has_tenant, name = s3_name.rpartition(":")
     entry = f"{tenant}/{name}" if tenant else name
-    yield from search.in_meta_pools(lambda pool: _load(connection, pool, entry))
+    yield from search.in_meta_pools(lambda pool: _load(reader, pool, entry))
 
     def of_tenants(pool: Pool) -> list[BucketInstance]:
         entries = (entry for entry in _list(connection, pool) if entry.endswith(f"/{name}"))
-        return [_load(connection, pool, entry) for entry in entries]
+        return [_load(reader, pool, entry) for entry in entries]
 
     if not has_tenant:
         # A listing walks the whole pool, so it is never tried on one that may hold data.
         yield from itertools.chain.from_iterable(search.in_meta_pools(of_tenants, likely_only=True))
 
 
-def _load(connection: Connection, pool: Pool, entry: str) -> BucketInstance:
+def _load(reader: ObjectReader, pool: Pool, entry: str) -> BucketInstance:
     def read(name: str) -> bytes:
-        return connection.read(ObjectName(pool.name, pool.namespace, name), 0, _MAX_RECORD_BYTES)
+        return reader.read(ObjectName(pool.name, pool.namespace, name), 0, _MAX_RECORD_BYTES)
 
     bucket = decode_entry_point(read(entry))
     name = ":".join(filter(None, (bucket.tenant, bucket.name, bucket.instance)))

@@ -7,6 +7,7 @@ import time
 import uuid
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import lakehouse_offload as lo
@@ -120,6 +121,38 @@ def test_only_the_osd_that_timed_out_is_set_aside(victim, tmp_path, monkeypatch)
     timed_out = [one for one in profile.decisions if "did not answer in time" in one.reason]
     assert [holders[one.row_group] for one in timed_out] == [frozen] * holders.count(frozen)
     assert profile.row_groups_offloaded > 0
+
+
+@pytest.mark.filterwarnings("ignore::lakehouse_offload.OffloadWarning")
+def test_look_ups_of_copies_wait_for_a_frozen_osd_once(victim, tmp_path, monkeypatch):
+    victim.create_pool("indexes")
+    victim.ceph("osd", "pool", "set", "indexes", "size", "1", "--yes-i-really-mean-it")
+    properties = {**victim.properties, "offload.pool": "indexes"}
+    for number in range(24):
+        pq.write_table(pa.table({"id": [number]}), tmp_path / f"{number:02}.parquet")
+    lo.copy_to_pool(lo.open_parquet(tmp_path, properties))
+    connection = connect(Settings().updated(properties))
+    keys = [copy_key(LocalFile(str(path), str(path))) for path in tmp_path.glob("*.parquet")]
+    indexes = [ObjectName("indexes", NAMESPACE, f"{key}.index") for key in keys]
+    holders = [connection.osds_of(index)[0] for index in indexes]
+    frozen = max(holders, key=holders.count)
+    asked, read = [], Connection.read
+
+    def record(connection, target, *arguments):
+        asked.append(connection.osds_of(target)[0])
+        return read(connection, target, *arguments)
+
+    victim.ceph("osd", "set", "nodown")
+    try:
+        victim.processes()[f"osd.{frozen}"].suspend()
+        monkeypatch.setattr(Connection, "read", record)
+        limits = {"offload.timeout": 2, "offload.window": 2}
+        rows = lo.open_parquet(tmp_path, {**properties, **limits}).to_table()
+    finally:
+        victim.ceph("osd", "unset", "nodown")
+    assert rows["id"].to_pylist() == list(range(24))
+    assert 1 <= asked.count(frozen) <= 2 < holders.count(frozen)
+    assert len(set(asked)) > 1
 
 
 def test_the_monitor_is_down(victim, on_cephfs, tmp_path):

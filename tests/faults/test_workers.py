@@ -95,7 +95,9 @@ def test_a_worker_spins(victim, osds, copied):
     finally:
         if real.exists():
             real.replace(program)
-    assert sum(count for reason, count in reasons.items() if "ran out of time" in reason) == 1
+    late = sum(count for reason, count in reasons.items() if "ran out of time" in reason)
+    # On a crowded machine it starves instead, and the OSD rightly says that it is busy.
+    assert late == 1, reasons
     assert copied.scan("always").row_groups_offloaded == copied.row_groups
 
 

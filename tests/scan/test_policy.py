@@ -1,5 +1,6 @@
 """The policy and the scheduler against a model of a cluster, in which every cost is known."""
 
+import threading
 from collections import Counter
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from lakehouse_offload.scan.run.osds import is_set_aside
+from lakehouse_offload.scan.run.pipeline import Workers
 from lakehouse_offload.scan.run.policy import Cost, Policy
 
 STORED, DECODED, ROWS = 4e6, 20e6, 100_000
@@ -104,3 +106,28 @@ def test_a_request_counts_like_a_reply():
 )
 def test_a_timeout_is_blamed_on_one_osd(timed_out, avoided, called):
     assert [osds for osds in avoided + called if is_set_aside(osds, timed_out)] == avoided
+
+
+def test_a_slow_osd_holds_only_its_share_of_the_calls():
+    osds, window, queued = 100, 200, 64
+    started, at_slow_osd, answers = [], [], threading.Event()
+
+    def call(number):
+        started.append(number)
+        if len(started) >= window + queued:
+            answers.set()
+        if number % osds == 0:
+            at_slow_osd.append(number)
+            answers.wait()
+        return number
+
+    workers = Workers(lambda: window)
+    try:
+        results = workers.run_ahead(call, range(2_000), queued=queued)
+        assert next(results) == 0
+        assert len(started) == window + queued
+        assert 1 <= len(at_slow_osd) <= 3
+        assert list(results) == list(range(1, 2_000))
+    finally:
+        answers.set()
+        workers.stop()

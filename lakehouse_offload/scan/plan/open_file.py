@@ -7,6 +7,7 @@ import pyarrow as pa
 from pyroaring import BitMap64
 
 from lakehouse_offload._native import RowGroupScan
+from lakehouse_offload.ceph.objects import ObjectReader
 from lakehouse_offload.errors import NotOffloadableError
 from lakehouse_offload.model.source import Deletes, StoredFile
 from lakehouse_offload.scan.plan.deleted_keys import KeyFilter
@@ -27,6 +28,7 @@ class OpenFile:
         bindings: Bindings,
         settings: Settings,
         refusal: NotOffloadableError | None = None,
+        reader: ObjectReader | None = None,
     ) -> None:
         """With a `refusal`, that is why no OSD is asked."""
         self.stored = stored
@@ -37,7 +39,7 @@ class OpenFile:
             self.route = Route(open_parquet_file(stored), refusal or never)
         else:
             columns = scan.output + scan.columns + scan.deletes.columns
-            self.route = route_of(stored, settings, columns)
+            self.route = route_of(stored, settings, columns, reader)
         groups = self.route.parquet.row_groups
         if scan.share != (0, 1):
             # Cut by the file's own groups: other processes may or may not find a copy of it.

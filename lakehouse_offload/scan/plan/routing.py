@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from lakehouse_offload.ceph.objects import ObjectReader
 from lakehouse_offload.errors import NotOffloadableError, NotOnCephError
 from lakehouse_offload.model.columns import Column
 from lakehouse_offload.placement.copies import CopyStore, copy_key
@@ -50,14 +51,19 @@ def as_value(error: NotOffloadableError) -> NotOffloadableError:
     return type(error)(error.reason, error.remedy)
 
 
-def route_of(file: StoredFile, settings: Settings, columns: Sequence[Column] = ()) -> Route:
+def route_of(
+    file: StoredFile,
+    settings: Settings,
+    columns: Sequence[Column] = (),
+    reader: ObjectReader | None = None,
+) -> Route:
     """Return the file's own objects if they will all serve, else a copy that has `columns`."""
-    own = route_in_place(file, settings)
+    own = route_in_place(file, settings, reader)
     if settings.pool is None or own.is_whole() or not (key := copy_key(file)):
         return own
     try:
         copies = CopyStore(settings)
-        copy = copies.find(key)
+        copy = copies.find(key, reader)
     except NotOffloadableError as error:
         return (
             Route(own.parquet, as_value(error))
@@ -73,10 +79,12 @@ def route_of(file: StoredFile, settings: Settings, columns: Sequence[Column] = (
     return Route(parquet, copies.placement(key, copy), is_copy=True)
 
 
-def route_in_place(file: StoredFile, settings: Settings) -> Route:
+def route_in_place(
+    file: StoredFile, settings: Settings, reader: ObjectReader | None = None
+) -> Route:
     parquet = open_parquet_file(file)
     try:
-        placement = placement_of(file, settings)
+        placement = placement_of(file, settings, reader)
     except NotOffloadableError as error:
         return Route(parquet, as_value(error))
     if parquet.native.object_size is None:

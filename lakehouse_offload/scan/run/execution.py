@@ -168,7 +168,7 @@ class Run:
         settings, before = self._settings, stored.bytes_read
         if settings.ceph_conf and refusal is not MANY_ROWS:
             refusal = None
-        file = OpenFile(scan, stored, self._bindings, settings, refusal)
+        file = OpenFile(scan, stored, self._bindings, settings, refusal, self._runner.osds)
         self._recorder.add(bytes_received=stored.bytes_read - before)
         return file
 

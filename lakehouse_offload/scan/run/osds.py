@@ -3,6 +3,9 @@
 Objects are spread evenly, so the window is sized for the cluster, and each OSD turns away what its
 workers cannot take. Asking the monitors which OSD holds an object costs as much as a call, so that
 is done only once some OSD has stopped answering.
+
+A slow OSD does not collect the window. A scan starts row groups only a fixed distance ahead of the
+oldest unfinished one, so each OSD has at most its share of that stretch in flight.
 """
 
 import errno
@@ -15,7 +18,6 @@ from typing import Any, TypeVar
 from lakehouse_offload.ceph.connection import CephError, Connection, connect
 from lakehouse_offload.ceph.objects import ObjectName
 from lakehouse_offload.ceph.scan_call import Answer, call_scan
-from lakehouse_offload.placement.extent import Extent
 from lakehouse_offload.settings import DEFAULT_WINDOW, MAX_WINDOW, Settings
 
 Result = TypeVar("Result")
@@ -24,6 +26,8 @@ Result = TypeVar("Result")
 _CALLS_PER_OSD = 2
 _FIRST_RETRY_SECONDS = 0.002
 _LONGEST_RETRY_SECONDS = 0.05
+# How long `auto` waits for a busy OSD when offloading clearly wins; else it does not wait at all.
+_LEAST_PATIENCE_SECONDS, _MOST_PATIENCE_SECONDS = 0.25, 2.0
 # If so many OSDs are silent and none has answered, the fault is on the way to all of them.
 _SILENT_OSDS = 3
 
@@ -55,18 +59,25 @@ class OsdScheduler:
         self._timeouts: dict[tuple[int, ...], CephError] = {}
         """By the OSDs of the object, which are none if the monitors would not name them."""
 
-    def scan(self, extent: Extent, request: bytes, likely_bytes: float) -> Answer:
-        answer = self._send(call_scan, extent.object, request, likely_bytes)
+    def scan(self, target: ObjectName, request: bytes, likely_bytes: float) -> Answer:
+        answer = self._send(call_scan, target, request, likely_bytes)
         self._call_seconds = answer.cpu_seconds
         return answer
+
+    def pauses_for_clear_win(self, sent_at: float) -> Iterator[bool]:
+        """Where calls are costly, it may be this scan's own that keep the OSD busy for longer."""
+        yield from self.pauses(sent_at + _LEAST_PATIENCE_SECONDS - time.monotonic())
+        own_calls = min(2 * DEFAULT_WINDOW * self._call_seconds, _MOST_PATIENCE_SECONDS)
+        yield from self.pauses(sent_at + own_calls - time.monotonic())
 
     def pauses(self, patience_seconds: float) -> Iterator[bool]:
         return pauses(patience_seconds, self.stopped)
 
-    def read(self, extent: Extent, offset: int, length: int) -> bytes:
-        """Read at a file offset straight from the object, which costs half of what a mount or a
-        gateway does. The bytes are unproven until the kernel has checked them."""
-        return self._send(Connection.read, extent.object, offset + extent.shift, length)
+    def read(self, target: ObjectName, offset: int, length: int) -> bytes:
+        return self._send(Connection.read, target, offset, length)
+
+    def attributes(self, target: ObjectName) -> dict[str, bytes]:
+        return self._send(Connection.attributes, target)
 
     def _send(self, operation: Callable[..., Result], target: ObjectName, *given: Any) -> Result:
         connection = self._connection = self._connection or connect(self._settings)

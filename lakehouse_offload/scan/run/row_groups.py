@@ -23,8 +23,6 @@ from lakehouse_offload.scan.run.policy import Choice, Cost, Policy, usable_cores
 from lakehouse_offload.settings import Settings
 
 _REPLY_BYTES = 8 << 20
-# How long `auto` waits for a busy OSD when offloading clearly wins; else it does not wait at all.
-_BUSY_PATIENCE_SECONDS = 0.25
 MANY_ROWS = NotOffloadableError("so many rows match that the stored chunks are cheaper to send")
 LARGE_REQUEST = NotOffloadableError("the request is so large that the stored chunks cost less")
 _COUNTING = Choice("Plain", 0)
@@ -184,9 +182,6 @@ class RowGroupRunner:
 
     def _in_osd(self, trip: _Trip, extent: Extent, choice: Choice) -> Iterator[Piece]:
         """Stop at the first failure, which becomes the trip's refusal."""
-        patience = 0.0 if choice.guess else _BUSY_PATIENCE_SECONDS
-        if self._insists:
-            patience = self._settings.timeout_seconds
         request, pauses = b"", None
         while (limit := trip.rows_left) != 0:
             request = request or trip.group.encode(
@@ -195,10 +190,9 @@ class RowGroupRunner:
             trip.bytes_sent += len(request)
             sent_at = time.monotonic()
             try:
-                answer = self.osds.scan(extent, request, choice.likely_bytes)
+                answer = self.osds.scan(extent.object, request, choice.likely_bytes)
             except NotOffloadableError as failure:
-                # A stalled worker has used up the patience before its OSD says that it is busy.
-                pauses = pauses or self.osds.pauses(sent_at + patience - time.monotonic())
+                pauses = pauses or self._pauses(choice, sent_at)
                 if isinstance(failure, BusyError) and next(pauses, False):
                     continue
                 trip.refusal = as_value(failure)
@@ -214,6 +208,12 @@ class RowGroupRunner:
                 return
             trip.next_row = answer.next_row
 
+    def _pauses(self, choice: Choice, sent_at: float) -> Iterator[bool]:
+        """Patience counts from the call, so a stalled worker has already used it up."""
+        if self._insists:
+            return self.osds.pauses(sent_at + self._settings.timeout_seconds - time.monotonic())
+        return iter(()) if choice.guess else self.osds.pauses_for_clear_win(sent_at)
+
     def _here(self, trip: _Trip, refusal: NotOffloadableError) -> Iterator[pa.RecordBatch]:
         file, group = trip.file, trip.group
         if self._insists:
@@ -228,8 +228,9 @@ class RowGroupRunner:
 
         def read(offset: int, length: int) -> bytes:
             if extent:
+                # Half the cost of a mount or a gateway. The kernel proves the bytes by checksum.
                 with self.policy.link.transferring(length):
-                    data = self.osds.read(extent, offset, length)
+                    data = self.osds.read(extent.object, offset + extent.shift, length)
             else:
                 data = file.stored.read(offset, length)
             trip.bytes_received += len(data)
