@@ -325,7 +325,7 @@ def test_explain_names_what_storage_lacks(shop):
     lines = explained("select count(*) from t where md5(item) < 'a'", **shop)
     assert "Not pushed: storage lacks md5(VARCHAR) in this form" in lines
     lines = explained("select median(id) from t group by shop", **shop)
-    assert "Not pushed: median has no partial form" in lines
+    assert "Not pushed: the aggregate, because median has no partial form" in lines
 
 
 def test_a_costly_expression_gives_its_osd_back(tmp_path, cluster):
