@@ -18,6 +18,7 @@ SECTIONS = (
     "events",
     "rows",
     "writes",
+    "upkeep",
     "neighbour",
     "growth",
     "scaling",
