@@ -38,7 +38,9 @@ def measured(cluster, folder, scratch, runs, appends, listed, small):
     series = [(kind, appends[0]) for kind in LAKES] + [("delta", n) for n in appends[1:]]
     ingest = [[f"{kind}, {n} appends", *_ingest(new_lake(kind, n), n)] for kind, n in series]
     header = ["Table", "Written by maintain / live", "Offloadable", "Stored / live after expire"]
-    idle = [[kind, *_idle(LAKES[kind](tempfile.mkdtemp(dir=scratch)), listed, runs)] for kind in LAKES]
+    idle = [
+        [kind, *_idle(LAKES[kind](tempfile.mkdtemp(dir=scratch)), listed, runs)] for kind in LAKES
+    ]
     idle_header = [f"{listed:,} files", "Idle maintain s", "Host's planning s", "Ratio"]
     merges = _merges(folder / "small", small, runs)
     merge_header = [f"Merging {small:,} files", "Wall s", "Peak MB"]
@@ -90,7 +92,9 @@ def _idle(lake, count, runs):
                 file.spec_id = 0
                 append.append_data_file(file)
     where = type(lake), Path(lake.location).parent
-    ours, theirs = (median(_apart(job, *where)[0] for _ in range(runs)) for job in (_maintain, _plan))
+    ours, theirs = (
+        median(_apart(job, *where)[0] for _ in range(runs)) for job in (_maintain, _plan)
+    )
     return report.seconds(ours), report.seconds(theirs), report.times(ours / theirs)
 
 

@@ -26,7 +26,8 @@ def expired(metadata: TableMetadata, retention: Retention) -> tuple[list[int], l
         age_ms = TableProperties.MAX_SNAPSHOT_AGE_MS_DEFAULT
     fewest = number_setting(properties, TableProperties.MIN_SNAPSHOTS_TO_KEEP) or 1
     by_id = {snapshot.snapshot_id: snapshot for snapshot in metadata.snapshots}
-    kept, on_branches, refs = {metadata.current_snapshot_id}, set(), []
+    kept, refs = {metadata.current_snapshot_id}, []
+    on_branches: set[int] = set()
     for name, ref in metadata.refs.items():
         if (snapshot := by_id.get(ref.snapshot_id)) is None:
             continue
