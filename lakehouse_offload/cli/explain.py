@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 
 import click
 
-from lakehouse_offload.cli.output import counted, format_bytes, print_line, print_table
+from lakehouse_offload.cli.options import json_option
+from lakehouse_offload.cli.output import counted, format_bytes, print_json, print_line, print_table
 from lakehouse_offload.cli.query import query_arguments
 from lakehouse_offload.errors import OffloadWarning
 from lakehouse_offload.filters.split import FilteredScan
@@ -15,8 +16,9 @@ from lakehouse_offload.scan.profiling import Decision, Profile, profile
 @click.command()
 @click.option("--analyze", is_flag=True, help="Run the scan, and show what really happened.")
 @click.option("-v", "--verbose", is_flag=True, help="List every row group.")
+@json_option
 @query_arguments
-def explain(query: FilteredScan, analyze: bool, verbose: bool) -> None:
+def explain(query: FilteredScan, analyze: bool, verbose: bool, as_json: bool) -> None:
     """Show which files and row groups of TABLE are pruned, offloaded or read locally."""
     if analyze:
         with profile() as found, warnings.catch_warnings():
@@ -25,7 +27,12 @@ def explain(query: FilteredScan, analyze: bool, verbose: bool) -> None:
             rows = sum(batch.num_rows for batch in query.batches())
     else:
         found = query.explain()
-    if residual := query.row_filter.residual:
+    residual = query.row_filter.residual
+    if as_json:
+        extras = {"rows": rows if analyze else None, "residual": residual and residual.description}
+        print_json(vars(found) | extras)
+        return
+    if residual:
         print_line(f"Evaluated in the client: {residual.description}")
     print_profile(found, analyze, verbose)
     if analyze:

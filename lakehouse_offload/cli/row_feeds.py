@@ -10,7 +10,7 @@ from lakehouse_offload.cli.debezium import Envelopes
 from lakehouse_offload.cli.each_table import for_each_table, repeat
 from lakehouse_offload.cli.event_files import BadLineError, EventReader
 from lakehouse_offload.cli.options import connection_options, duration, json_option
-from lakehouse_offload.cli.output import counted, print_line
+from lakehouse_offload.cli.output import counted, print_json, print_line
 from lakehouse_offload.cli.tables import open_table, table_exists
 from lakehouse_offload.errors import InvalidInputError
 from lakehouse_offload.formats.tables import live_operations_of
@@ -39,9 +39,15 @@ from lakehouse_offload.rowstore.flush import FlushReport
     type=click.Choice(["s", "ms", "us", "ns"], case_sensitive=False),
     help="Of Debezium's times, if its events have no schema.",
 )
+@json_option
 @connection_options
 def apply(
-    table: str, files: tuple[str, ...], op: str, sequence_from: str | None, time_unit: str | None
+    table: str,
+    files: tuple[str, ...],
+    op: str,
+    sequence_from: str | None,
+    time_unit: str | None,
+    as_json: bool,
 ) -> None:
     """Apply a change feed from Parquet or JSON Lines, plain or in Debezium's envelope.
 
@@ -65,11 +71,14 @@ def apply(
     except BadLineError as error:
         raise InvalidInputError(f"{name}, {error}; only what comes before was applied") from error
     finally:
-        print_line(
-            f"{table}: applied {counted(report.events, 'event')}: "
-            f"{counted(report.rows_written, 'row')} written, {report.rows_deleted:,} deleted, "
-            f"{report.events_skipped:,} skipped as repeated or overtaken"
-        )
+        if as_json:
+            print_json([{"table": table, **asdict(report)}])
+        else:
+            print_line(
+                f"{table}: applied {counted(report.events, 'event')}: "
+                f"{counted(report.rows_written, 'row')} written, {report.rows_deleted:,} deleted, "
+                f"{report.events_skipped:,} skipped as repeated or overtaken"
+            )
 
 
 @click.command()

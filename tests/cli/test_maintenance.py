@@ -151,3 +151,14 @@ def test_tables_and_mistyped_names(tmp_path):
         assert (result.exit_code, "did you mean db.orders" in result.stderr) == (1, True)
     result = run(lake, "expire", name="db")
     assert (result.exit_code, "db.orders" in result.stderr) == (1, True)
+
+
+def test_explain_as_json(lake):
+    found = json.loads(run(lake, "explain", "-w", "part = 'p0'", "--analyze", "--json").stdout)
+    assert (found["rows"], found["files_pruned"], len(found["decisions"])) == (10, 2, 1)
+
+
+def test_a_literal_is_shown_as_it_was_typed(tmp_path):
+    lake = IcebergLake(tmp_path)
+    lake.create(numbered(0, 1))
+    assert run(lake, "scan", "-w", "text = 9.0").stderr.endswith("with 9.0\n")

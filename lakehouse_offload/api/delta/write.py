@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any, Literal
 
 import deltalake
@@ -144,7 +145,7 @@ def _write_with_deltalake(
     # The rows are committed by now. An error here would invite the caller to write them again.
     try:
         if table := _existing(target, options, properties):
-            Restripe(table, spared=before).run()
+            Restripe(table, settle=timedelta(), spared=before).run()
     except OffloadError as error:
         message = f"the rows were written, but in files that cannot be offloaded: {error}"
         warnings.warn(message, OffloadWarning, stacklevel=4)

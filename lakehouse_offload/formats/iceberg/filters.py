@@ -152,11 +152,13 @@ class _ColumnLiterals:
                 return self._exactly(literal), None
             except (TypeError, ValueError, ArithmeticError) as error:
                 hint = f": {error}" if isinstance(error, InvalidInputError) else ""
+                value = literal.value
+                shown = repr(value) if isinstance(value, str | bytes) else str(value)
                 raise error_like(
                     InvalidInputError,
                     TypeError if isinstance(refusal, TypeError) else ValueError,
                     f"cannot compare column {self._name!r} of type "
-                    f"{self._iceberg_type or self._kind} with {literal.value!r:.80}{hint}",
+                    f"{self._iceberg_type or self._kind} with {shown:.80}{hint}",
                 ) from refusal
 
     def _as_pyiceberg(self, literal: literals.Literal[Any]) -> tuple[Literal, _OutOfRange | None]:
