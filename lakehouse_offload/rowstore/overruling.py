@@ -19,11 +19,11 @@ from lakehouse_offload.locks import fork_safe_lock
 from lakehouse_offload.model.columns import Column
 from lakehouse_offload.model.predicate import TRUE, Predicate
 from lakehouse_offload.rowstore.definition import CONCURRENT_MS, Committed, PastCommit
-from lakehouse_offload.rowstore.fields import key_columns
+from lakehouse_offload.rowstore.fields import key_columns, row_layout
 from lakehouse_offload.rowstore.lineage import history_entry, objects_of, undecided, write_entry
 from lakehouse_offload.rowstore.lookup import keys_of, rows_by_key
 from lakehouse_offload.rowstore.objects import RowObjects
-from lakehouse_offload.rowstore.selection import Selection, pending_since_ms
+from lakehouse_offload.rowstore.selection import Selection, decoded_rows, pending_since_ms
 
 _ENTRY = "compared"
 _CACHED_KEYS = 1 << 18
@@ -137,7 +137,11 @@ def _after(
 ) -> Verdicts:
     """Return what becomes of the verdicts through these commits, which are in their order."""
     assert committed.definition
-    rows = {key: Counter(found) for key, found in overruling_rows(verdicts, written_ms).items()}
+    # Rows are compared by their bytes, so those found earlier must first get today's columns.
+    layout, earlier = row_layout(committed.source.columns), overruling_rows(verdicts, written_ms)
+    listed = [row for found in earlier.values() for row in found]
+    recoded = iter(layout.encode_rows(decoded_rows(layout, listed)) if listed else ())
+    rows = {key: Counter(next(recoded) for _ in found) for key, found in earlier.items()}
     oldest_ms = min(filter(None, written_ms.values()), default=None)
     commits = [c for c in commits if oldest_ms and c.time_ms > oldest_ms + CONCURRENT_MS]
     key = key_columns(committed.definition, committed.source)

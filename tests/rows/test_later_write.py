@@ -2,7 +2,10 @@
 
 import time
 
+import deltalake
+import pyarrow as pa
 import pytest
+from pyiceberg.types import StringType
 
 import lakehouse_offload as lo
 from lakehouse_offload.formats.tables import live_operations_of
@@ -82,6 +85,59 @@ def test_the_other_engine_goes_on_with_both_rows_of_a_key(lake, rows, concurrent
     lake.delete("(id = 1 and text != 'theirs') or text = 'gone'")
     del wanted[2]
     assert_everywhere(lake, rows, wanted | {1: row(1, "theirs")})
+
+
+def test_the_other_engine_goes_on_after_a_new_column(lake, rows, concurrent_for):
+    concurrent_for(0)
+    wanted = by_id(numbered(0, 30))
+    rows.update([{"id": 1}, {"id": 2}], {"text": "ours"})
+    for key in (1, 2):
+        set_text(lake, wanted[key], "first")
+    assert current(lake)[1]["text"] == "first"
+    if isinstance(lake, DeltaLake):
+        lake.open().alter.add_columns(deltalake.Field("more", "string"))
+    else:
+        lake.open().update_schema().add_column("more", StringType()).commit()
+    lake.delete("id = 1")
+    set_text(lake, wanted[2], "theirs")
+    del wanted[1]
+    wanted[2]["text"] = "theirs"
+    assert_everywhere(lake, rows, {key: found | {"more": None} for key, found in wanted.items()})
+
+
+def test_an_overwrite_counts_only_for_the_rows_that_it_changes(lake, rows, concurrent_for):
+    concurrent_for(0)
+    rows.update([{"id": key} for key in (1, 2, 29)], {"text": "ours"})
+    rows.delete({"id": 3})
+    wanted = by_id(numbered(0, 29)) | {2: row(2, "theirs")}
+    new = pa.Table.from_pylist(list(wanted.values()))
+    if isinstance(lake, DeltaLake):
+        deltalake.write_deltalake(lake.open(), new, mode="overwrite")
+    else:
+        lake.open().overwrite(new)  # One commit of two snapshots: a delete and an append.
+    del wanted[3]
+    assert_everywhere(lake, rows, wanted | {1: row(1, "ours")})
+
+
+def test_a_row_that_is_deleted_and_then_appended_as_it_was(lake, rows, concurrent_for):
+    concurrent_for(0)
+    rows.update({"id": 1}, {"text": "ours"})
+    lake.delete("id = 1")
+    lake.append(numbered(1, 2))
+    assert_everywhere(lake, rows, by_id(numbered(0, 30)))
+
+
+@pytest.mark.parametrize("lake", ["iceberg"], indirect=True)
+def test_a_branch_counts_from_when_it_is_published(lake, rows, concurrent_for):
+    concurrent_for(0)
+    table = lake.open()
+    table.manage_snapshots().create_branch(version_of(lake), "audit").commit()
+    for key in (1, 2):
+        table.append(pa.Table.from_pylist([row(key, "theirs")]), branch="audit")
+    rows.update([{"id": key} for key in (1, 2, 3)], {"text": "ours"})
+    table.manage_snapshots().set_current_snapshot(ref_name="audit").commit()
+    wanted = by_id(numbered(0, 30)) | {key: row(key, "theirs") for key in (1, 2)}
+    assert_everywhere(lake, rows, wanted | {3: row(3, "ours")})
 
 
 def test_a_delete_that_is_rolled_back_overrules_nothing(lake, rows, concurrent_for):

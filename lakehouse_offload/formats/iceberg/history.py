@@ -72,22 +72,32 @@ class IcebergHistory:
                 ancestry.add_earlier(earlier)
             return parent
 
-        def changed_files(child: Snapshot, predicate: Predicate) -> tuple[Source, Source]:
-            if _operation(child) == Operation.APPEND:
-                return self._appended_files(child)
-            if (parent := parent_of(child)) is None:
-                raise UnreadableError(f"the parent of snapshot {child.snapshot_id} has expired")
-            return self._differing_files(parent, child, predicate)
+        def changed_files(
+            steps: list[Snapshot], base: Snapshot | None, predicate: Predicate
+        ) -> tuple[Source, Source]:
+            if len(steps) == 1 and _operation(steps[0]) == Operation.APPEND:
+                return self._appended_files(steps[0])
+            if base is None:
+                raise UnreadableError(f"the parent of snapshot {steps[-1].snapshot_id} has expired")
+            return self._differing_files(base, steps[0], predicate)
 
         while snapshot:
-            is_idle = self._is_flush(snapshot) or _operation(snapshot) == Operation.REPLACE
-            files = None if is_idle else partial(changed_files, snapshot)
-            yield PastCommit(snapshot.snapshot_id, snapshot.timestamp_ms, files)
-            if (parent := parent_of(snapshot)) is None:
+            # A transaction, or a branch that is published, makes one commit of several snapshots.
+            steps, base = [snapshot], parent_of(snapshot)
+            while base and self._was_never_current(base, steps[-1], ancestry) and parent_of(base):
+                steps.append(base)
+                base = parent_of(base)
+            is_idle = all(self._is_flush(s) or _operation(s) == Operation.REPLACE for s in steps)
+            files = None if is_idle else partial(changed_files, steps, base)
+            time_ms = max(
+                snapshot.timestamp_ms, ancestry.current_since.get(snapshot.snapshot_id, 0)
+            )
+            yield PastCommit(snapshot.snapshot_id, time_ms, files)
+            if base is None:
                 lost = ancestry.parent_id(snapshot.snapshot_id)
                 if lost not in self.definition.enabled_at[1:2]:
-                    yield PastCommit(lost, snapshot.timestamp_ms, is_lost=True)
-            snapshot = parent
+                    yield PastCommit(lost, time_ms, is_lost=True)
+            snapshot = base
 
     def break_since(self, position: Position, checked_ms: int) -> Break | list[Restore]:
         now = newer = self.source.metadata
@@ -114,6 +124,24 @@ class IcebergHistory:
     def _is_flush(self, snapshot: Snapshot) -> bool:
         summary = snapshot.summary
         return summary is not None and self.definition.marker in summary.additional_properties
+
+    def _was_never_current(
+        self, snapshot: Snapshot, child: Snapshot, ancestry: "_Ancestry"
+    ) -> bool:
+        """False where the table's logs no longer reach that far back."""
+        if self._is_flush(snapshot) or self._is_flush(child):
+            return False
+        if snapshot.snapshot_id not in ancestry.current_since:
+            return any(ms < snapshot.timestamp_ms for ms in ancestry.current_since.values())
+        # pyiceberg logs each step of a transaction, such as the delete that begins an overwrite.
+        # Then the last metadata file before the child has another snapshot.
+        files = [
+            e for e in self.source.metadata.metadata_log if e.timestamp_ms < child.timestamp_ms
+        ]
+        if not files or files[-1].timestamp_ms >= snapshot.timestamp_ms:
+            return False
+        earlier = self._read_metadata(files[-1].metadata_file)
+        return earlier is not None and earlier.current_snapshot_id != snapshot.snapshot_id
 
     def _appended_files(self, snapshot: Snapshot) -> tuple[Source, Source]:
         added = AppendedSource(self._table_at(snapshot), self._settings, None, None)
@@ -145,12 +173,17 @@ class IcebergHistory:
     def _versions(self) -> Iterator[TableMetadata]:
         yield self.source.metadata
         for entry in reversed(self.source.metadata.metadata_log):
-            try:
-                yield FromInputFile.table_metadata(self.source.io.new_input(entry.metadata_file))
-            except FileNotFoundError:
+            if (metadata := self._read_metadata(entry.metadata_file)) is None:
                 return
-            except (OSError, ValueError) as error:
-                raise UnreadableError(f"cannot read {entry.metadata_file}: {error}") from error
+            yield metadata
+
+    def _read_metadata(self, location: str) -> TableMetadata | None:
+        try:
+            return FromInputFile.table_metadata(self.source.io.new_input(location))
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            raise UnreadableError(f"cannot read {location}: {error}") from error
 
     def _has_files_from(self, snapshot_id: int, sequence: int) -> bool:
         """A table that replaces another starts with no file of it."""
@@ -184,6 +217,8 @@ class _Ancestry:
         self._parents: dict[int, int] = {}
         self._snapshots: dict[int, Snapshot] = {}
         self._log: list[tuple[int, int]] = []
+        self.current_since: dict[int, int] = {}
+        """When each snapshot in the log first became current."""
 
     def add_earlier(self, metadata: TableMetadata) -> None:
         for snapshot in metadata.snapshots:
@@ -192,6 +227,7 @@ class _Ancestry:
             if snapshot.parent_snapshot_id is not None:
                 self._parents[snapshot.snapshot_id] = snapshot.parent_snapshot_id
         log = [(entry.timestamp_ms, entry.snapshot_id) for entry in metadata.snapshot_log]
+        self.current_since.update((snapshot_id, ms) for ms, snapshot_id in reversed(log))
         time_ms, current, *_ = position_of(metadata)
         self._log = list(dict.fromkeys(log + (self._log or [(time_ms, current)])))
 
