@@ -2,6 +2,10 @@
 
 import base64
 import datetime as dt
+import hashlib
+import json
+import re
+import uuid
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from decimal import Decimal
@@ -15,7 +19,17 @@ from lakehouse_offload.model.columns import Column
 from lakehouse_offload.rowstore.fields import family_of
 
 _UNAVAILABLE = "__debezium_unavailable_value"
-_UNAVAILABLE_FORMS = (_UNAVAILABLE, base64.b64encode(_UNAVAILABLE.encode()).decode())
+_BYTES = _UNAVAILABLE.encode()
+_BASE64 = base64.b64encode(_BYTES).decode()
+# As text, bytes and hstore; then as arrays of text, bytes, integers and UUIDs.
+_UNAVAILABLE_FORMS = (
+    *(_UNAVAILABLE, _BYTES, _BASE64, {_UNAVAILABLE: _UNAVAILABLE}),
+    json.dumps({_UNAVAILABLE: _UNAVAILABLE}, separators=(",", ":")),
+    *([_UNAVAILABLE], [_BYTES], [_BASE64], list(_BYTES)),
+    [str(uuid.UUID(hashlib.md5(_BYTES, usedforsecurity=False).hexdigest(), version=3))],
+)
+# Zero as a decimal or a UUID, and the start of 1970.
+_ZERO_TEXT = re.compile(r"AA==|[0.-]+|1970-01-01([T ][0:.+Z]+)?")
 _UNITS = {
     "Time": "ms",
     "Timestamp": "ms",
@@ -63,6 +77,11 @@ class Envelopes:
         row = {n: self._value(n, given[n], types.get(n, {})) for n in wanted if n in given}
         if self.sequence and (found := self._sequence(payload, self.sequence)) is not None:
             row[self.sequence] = found
+        elif self.sequence and side == "before" and self._has_only_key(given, types):
+            raise InvalidInputError(
+                f"the database left out the deleted row's {self.sequence!r}; set the source "
+                "table's REPLICA IDENTITY to FULL, or name another place with --sequence-from"
+            )
         events = [(op, row)]
         before = payload.get("before")
         if isinstance(before, Mapping) and all(before.get(name) is not None for name in self.key):
@@ -70,6 +89,17 @@ class Envelopes:
             if any(old[name] != row.get(name) for name in self.key):
                 events.insert(0, ("d", {**row, **old}))
         return events
+
+    def _has_only_key(self, row: Mapping[str, Any], types: Mapping[str, Any]) -> bool:
+        """Debezium fills the other columns with nulls, zeros or their defaults. A delete with such
+        a sequence would lose to the row that it deletes."""
+        return all(
+            not value
+            or value == types.get(name, {}).get("default")
+            or _ZERO_TEXT.fullmatch(str(value))
+            for name, value in row.items()
+            if name not in self.key
+        )
 
     def _sequence(self, payload: Mapping[str, Any], name: str) -> Any:
         """Return the envelope's sequence, or None if it is a column of the source's rows."""

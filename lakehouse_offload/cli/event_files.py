@@ -1,8 +1,11 @@
 """Reads a change feed's events from Parquet or JSON Lines, plain or in Debezium's envelope."""
 
+import codecs
 import io
 import json
 import os
+import select
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -18,6 +21,12 @@ from lakehouse_offload.rows.inputs import GivenRows
 
 _BATCH_EVENTS = 10_000
 _BATCH_BYTES = 32 << 20
+_CHUNK_BYTES = 1 << 20
+# How long events from a pipe may wait for their batch to fill.
+_BATCH_SECONDS = 0.5
+
+_Item = tuple[int, Any, int]
+"""An event's number, content and size."""
 
 
 class BadLineError(InvalidInputError):
@@ -46,8 +55,8 @@ class EventReader:
                 if (start := file.peek(4)[:4]) == b"PAR1":
                     yield from self._parquet(file if file.seekable() else io.BytesIO(file.read()))
                     return
-                with io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape") as text:
-                    yield from self._batched(_json_lines(text), "line")
+                lines = _lines(file, json.detect_encoding(start))
+                yield from self._batched(_json_lines(lines), "line")
         except (OSError, UnicodeError, pa.ArrowException) as error:
             cause = getattr(error, "strerror", None) or error
             raise InvalidInputError(f"cannot read {name}: {cause}") from error
@@ -62,19 +71,21 @@ class EventReader:
             else:
                 yield Events(pa.table(batch), numbers, "row")
 
-    def _batched(self, items: Iterable[tuple[int, Any, int]], unit: str) -> Iterator[Events]:
-        """`items` are each one's number, content and size."""
+    def _batched(self, items: Iterable[_Item | None], unit: str) -> Iterator[Events]:
+        """None among the `items` ends a batch."""
         rows: list[dict[str, Any]] = []
         numbers, held = [], 0
         try:
-            for number, item, size in items:
+            for item in items:
+                number, content, size = item or (0, None, 0)
                 try:
-                    events = self._events_in(item)
+                    events = self._events_in(content)
                 except InvalidInputError as error:
                     raise BadLineError(unit, number, str(error)) from error
                 rows += events
                 numbers += [number] * len(events)
-                if len(rows) >= _BATCH_EVENTS or (held := held + size) >= _BATCH_BYTES:
+                held += size
+                if rows and (not item or len(rows) >= _BATCH_EVENTS or held >= _BATCH_BYTES):
                     yield Events(rows, numbers, unit)
                     rows, numbers, held = [], [], 0
         except BadLineError:
@@ -96,13 +107,37 @@ class EventReader:
         return is_envelope(set(names) - self.envelopes.columns.keys(), set(names))
 
 
-def _json_lines(text: Iterable[str]) -> Iterator[tuple[int, Any, int]]:
-    decode = json.JSONDecoder(parse_float=Decimal).decode
-    for number, line in enumerate(text, 1):
+def _lines(file: io.BufferedReader, encoding: str) -> Iterator[str | None]:
+    """Yield None between the lines whenever those from a pipe have waited long enough."""
+    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+    decode = io.IncrementalNewlineDecoder(decoder, translate=True).decode
+    unfinished: list[str] = []
+    due = None
+    while chunk := file.read1(_CHUNK_BYTES):
+        *ended, rest = decode(chunk).split("\n")
+        for line in ended:
+            yield "".join([*unfinished, line])
+            unfinished = []
+        unfinished.append(rest)
+        due = due or time.monotonic() + _BATCH_SECONDS
+        left = due - time.monotonic()
+        if not file.seekable() and (left <= 0 or not select.select([file], [], [], left)[0]):
+            yield None
+            due = None
+    yield "".join([*unfinished, decode(b"", final=True)])
+
+
+def _json_lines(lines: Iterable[str | None]) -> Iterator[_Item | None]:
+    decode, number = json.JSONDecoder(parse_float=Decimal).decode, 0
+    for line in lines:
+        if line is None:
+            yield None
+            continue
+        number += 1
         if line := line.rstrip().lstrip("\ufeff"):  # Files that were joined have several marks.
             try:
                 item = decode(line)
-            except (ValueError, RecursionError) as error:
+            except (ValueError, ArithmeticError, RecursionError) as error:
                 where = str(error)
                 if isinstance(error, json.JSONDecodeError):
                     where = f"column {error.colno}: {error.msg}"

@@ -274,7 +274,7 @@ def _number(value: Any, column: Column, name: str) -> Any:
                 return number
         elif pa.types.is_decimal(column.type):
             return Decimal(str(value))
-        elif int(value) == value:
+        elif -(2**64) < value < 2**64 and int(value) == value:  # 1e999999 would take minutes.
             return int(value)
     except (ValueError, ArithmeticError):
         pass

@@ -2,6 +2,9 @@
 
 import datetime as dt
 import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pyarrow as pa
@@ -35,6 +38,7 @@ ROW = {
 }
 PLAIN = {"id": 1, "name": "Zoë", "price": -12.5, "day": "1970-01-03", "at": "1970-01-01T00:00:01"}
 ENCODED = {"id": 1, "name": "Zoë", "price": "+x4=", "day": 2, "at": 1000, "raw": "AP8="}
+HSTORE_LEFT_OUT = '{"__debezium_unavailable_value":"__debezium_unavailable_value"}'
 FIELDS = [
     {
         "field": "price",
@@ -111,6 +115,9 @@ def test_a_bad_event_is_refused_with_its_line_and_column(lake, tmp_path):
             (lines(good | {"op": "upsert"}), "'op' is 'upsert'"),
             (lines(envelope("c", None, {"id": 5, "at": 1}, 1)), "--time-unit"),
             (lines(envelope("c", None, {"id": 5}, None)), "--sequence-from"),
+            ('{"op": "c", "id": 1e999999999, "lsn": 1}\n', "'id'"),
+            (lines(envelope("d", {"id": 2, "name": "", "lsn": 0}, None, 1)), "deleted row's 'lsn'"),
+            (lines(envelope("u", None, {"id": 5, "name": HSTORE_LEFT_OUT}, 1)), "FULL"),
             (lines(envelope("t", None, None, 1)), "truncated"),
             (
                 lines(envelope("u", None, {"id": 5, "name": "__debezium_unavailable_value"}, 1)),
@@ -121,8 +128,23 @@ def test_a_bad_event_is_refused_with_its_line_and_column(lake, tmp_path):
         (tmp_path / "feed").write_text(lines(good | {"id": 10 + number}) + "\n" + bad + lines(good))
         output = run(lake, "rows apply", str(tmp_path / "feed"), code=1)
         assert all(part in output for part in ("applied 1 event:", "line 3: ", message)), output
-    assert sorted(current(lake)) == [2, *range(10, 21)]
+    assert sorted(current(lake)) == [2, *range(10, 24)]
     assert "No such file" in run(lake, "rows apply", str(tmp_path / "none"), code=1)
+
+
+def test_events_from_a_pipe_are_applied_while_it_stays_open(lake, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    rows, text = lo.open_rows(lake.offloaded()), PLAIN_TEXT.encode()
+    with ThreadPoolExecutor() as pool, open(tmp_path / "pipe", "r+b", buffering=0) as pipe:
+        command = pool.submit(run, lake, "rows apply", str(tmp_path / "pipe"))
+        pipe.write(text[:-9])
+        give_up_at = time.monotonic() + 60
+        while rows.get({"id": 1}) is None:
+            assert time.monotonic() < give_up_at
+            time.sleep(0.1)
+        pipe.write(text[-9:])
+    assert "applied 2 events" in command.result()
+    assert current(lake) == {1: ROW}
 
 
 def test_a_namespace_is_flushed_by_age_again_and_again(lake, monkeypatch):
