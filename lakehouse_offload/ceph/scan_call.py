@@ -24,8 +24,10 @@ _REFUSALS = {
     "Failed": ("an OSD could not decode the row group", ""),
 }
 REQUEST_TOO_LARGE = NotOffloadableError(f"{_REFUSALS['TooLarge'][0]} (the filter is too large)")
-# The binding allocates the room for a reply in advance. Less is cheaper, and nearly always enough.
-_SMALL_ROOM_BYTES = 16 << 20
+# The binding allocates the room for a reply in advance. Megabytes of it are mapped and unmapped for
+# each call, which costs half as much as the call. A reply that does not fit is asked for again.
+_LEAST_ROOM_BYTES = 64 << 10
+_ROOM_TO_SPARE = 4
 _ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
@@ -48,7 +50,7 @@ def call_scan(
 ) -> Answer:
     """Raise `NotOffloadableError` for any reply but rows."""
     started = time.perf_counter()
-    room = _SMALL_ROOM_BYTES if likely_bytes < _SMALL_ROOM_BYTES / 8 else _native.MAX_REPLY_BYTES
+    room = min(max(int(_ROOM_TO_SPARE * likely_bytes), _LEAST_ROOM_BYTES), _native.MAX_REPLY_BYTES)
     try:
         reply, data = call_worker(connection, target, request, room)
     except CephError as error:

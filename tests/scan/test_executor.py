@@ -257,3 +257,25 @@ def test_small_replies_reach_a_table_as_few_batches_in_order(source, rows):
     found, profile = scanned(source("always"), RARE)
     assert found.equals(rows.filter(pc.field("chance") < 10))
     assert (profile.row_groups_offloaded, found["id"].num_chunks) == (GROUPS, 1)
+
+
+def test_a_reply_far_larger_than_the_earlier_ones_is_still_offloaded(on_ceph, monkeypatch):
+    count = 400_000
+    noise = np.random.default_rng(0).integers(0, 1 << 62, count)
+    # Every row group has one match, and the last rows all match.
+    flag = np.where((np.arange(count) % 1000 == 0) | (np.arange(count) > count - 60_000), 0, 1000)
+    rows = pa.table({"flag": flag, "noise": noise})
+    source = on_ceph(rows, object_size=512 << 10)("always")
+    source.settings = replace(source.settings, window=1)
+    requests, execute = [], Connection.execute
+
+    def record(connection, target, method, request, room):
+        requests.append(request)
+        return execute(connection, target, method, request, room)
+
+    monkeypatch.setattr(Connection, "execute", record)
+    with lo.profile() as profile:
+        found = Scan(source, source.columns, Compare(("flag",), "<", 1)).to_table()
+    assert found == rows.filter(pc.field("flag") < 1)
+    assert profile.row_groups_local == 0
+    assert 0 < len(requests) - len(set(requests)) <= 2

@@ -24,6 +24,8 @@ Result = TypeVar("Result")
 
 # One to work on, and one that is on its way.
 _CALLS_PER_OSD = 2
+# What to expect until a reply has come, since statistics may be far off.
+_FIRST_REPLY_BYTES = 4 << 20
 _FIRST_RETRY_SECONDS = 0.002
 _LONGEST_RETRY_SECONDS = 0.05
 # How long `auto` waits for a busy OSD when offloading clearly wins; else it does not wait at all.
@@ -54,13 +56,15 @@ class OsdScheduler:
         self._slots: SimpleQueue[None] = SimpleQueue()
         self._widen(settings.window or DEFAULT_WINDOW)
         self._is_sized = settings.window is not None
-        self._answers = 0
+        self._answers = self._largest_reply_bytes = 0
         self._call_seconds = 0.0
         self._timeouts: dict[tuple[int, ...], CephError] = {}
         """By the OSDs of the object, which are none if the monitors would not name them."""
 
     def scan(self, target: ObjectName, request: bytes, likely_bytes: float) -> Answer:
+        likely_bytes = max(likely_bytes, self._largest_reply_bytes or _FIRST_REPLY_BYTES)
         answer = self._send(call_scan, target, request, likely_bytes)
+        self._largest_reply_bytes = max(self._largest_reply_bytes, answer.size_bytes)
         self._call_seconds = answer.cpu_seconds
         return answer
 
