@@ -127,6 +127,8 @@ def unusual_gateway(ceph_installed, tmp_path_factory):
     config = {
         "rgw obj stripe size": str(2 * MIB),
         "rgw max chunk size": str(MIB),
+        "rgw s3 auth use sts": "true",
+        "rgw sts key": "0123456789abcdef",
         "rgw crypt require ssl": "false",
         "rgw crypt s3 kms backend": "testing",
         "rgw crypt s3 kms encryption keys": f"test={'A' * 43}\\=",

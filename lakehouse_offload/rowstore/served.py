@@ -69,7 +69,7 @@ class _Relay:
         """Return None if no server will answer, but Ceph itself can be asked."""
         number = int(target.name.rpartition(".")[2]) if target else 0
         try:
-            return self._ask({"method": method, "number": number}, request, self._opened_token())
+            return self._ask_with_token({"method": method, "number": number}, request)
         except CephError:
             raise
         except NotOffloadableError:
@@ -85,9 +85,19 @@ class _Relay:
             raise CephError("they are in another cluster", "set offload.ceph.conf", errno.ENXIO)
         return connection
 
-    def _opened_token(self) -> StoredFile:
+    def _ask_with_token(self, fields: Fields, request: bytes) -> bytes:
+        token = self._opened_token()
+        try:
+            return self._ask(fields, request, token)
+        except (CephError, servers.UnavailableError):
+            raise
+        except NotOffloadableError:
+            # The token may have been renewed since it was opened.
+            return self._ask(fields, request, self._opened_token(refused=token))
+
+    def _opened_token(self, refused: StoredFile | None = None) -> StoredFile:
         with self._lock:
-            if self._token is None:
+            if self._token is None or self._token is refused:
                 location = self._ask({"method": "token"}).decode()
                 # A server must not get the caller's signature for any object that it cares to name.
                 if not re.search(f"{token_folder(self._definition.generation)}\\w+$", location):

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future, wait
+from contextlib import suppress
 from typing import Any
 
 from lakehouse_offload.errors import NotOffloadableError, OutOfRangeError
@@ -67,7 +68,8 @@ class FileRequest:
                 held = [(yield from self._merged(held))]
             if not plan["merges"] or (len(held) == 1 and 2 * _decoded_bytes(held) >= _MERGED_BYTES):
                 sent += len(held[-1][1])
-                yield _joined(held)
+                yield (reply := _joined(held))
+                self._hold(-len(reply[1]))
                 held = []
             if plan["limit"] is not None and rows >= plan["limit"]:
                 break
@@ -82,7 +84,14 @@ class FileRequest:
     def stop(self) -> None:
         """Let go of the replies that wait. Jobs that are under way end at their next read."""
         self._supply.failure = UnavailableError("a server gave up waiting for its caller")
-        self._ahead.clear()
+
+        def let_go(job: Future[Reply]) -> None:
+            if not job.exception():
+                self._hold(-len(job.result()[1]))
+
+        with suppress(IndexError):
+            while True:
+                self._ahead.pop().add_done_callback(let_go)
 
     def _scanned(self, plan: Fields) -> Iterator[Reply]:
         waiting = deque([[number for number, _ in job], 0] for job in plan["jobs"])
@@ -103,7 +112,6 @@ class FileRequest:
                 seed = body
             finished += 1
             yield fields, body
-            self._hold(-len(body))
         if self._supply.failure:
             raise self._supply.failure
 
@@ -115,6 +123,7 @@ class FileRequest:
             if "error" not in merge:
                 fields |= {"rows": merge["rows"], "decoded_bytes": merge["decoded_bytes"]}
                 fields["cpu_seconds"] += merge["cpu_seconds"]
+                self._hold(-len(body))
                 body = merged
         return fields, body
 
@@ -140,8 +149,7 @@ class FileRequest:
             if fields["error"] == "UnsupportedError":
                 raise UnavailableError("a server does not support the scan", "see the server's log")
             raise NotOffloadableError("a server could not scan the file", "see the server's log")
-        if job["job"] == "scan":
-            self._hold(len(body))
+        self._hold(len(body))
         return fields, body
 
 

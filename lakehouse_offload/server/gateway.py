@@ -30,7 +30,9 @@ _PARAMETERS = {"versionId"} | {
 }
 _HEADERS = {"authorization", "x-amz-content-sha256", "x-amz-date", "x-amz-security-token"}
 _URL = re.compile(r"https?://[\w.:\[\]-]+/[!-~]+", re.ASCII)
-_CREDENTIAL = re.compile(r"AWS4-HMAC-SHA256 +Credential=([^/,]+)/")
+_ALGORITHM = "AWS4-HMAC-SHA256"
+# Of two credentials the gateway would check the last, so a header may have only one.
+_AUTHORIZATION = re.compile(rf"{_ALGORITHM} +Credential=([^/,]+)/(?!.*Credential)")
 
 # It logs URLs.
 logging.getLogger("urllib3").setLevel(logging.CRITICAL)
@@ -101,6 +103,10 @@ class GatewayObject(StoredFile):
         marks = [self.location, self.version, self.size, self.modified_seconds]
         self.identity = hashlib.sha256(repr(marks).encode() + self.tail).hexdigest()
 
+    def is_version(self, known: str) -> bool:
+        """A client knows the ETag, or if its library hides that, the time in nanoseconds."""
+        return known in (self.version, str(int(self.modified_seconds) * 10**9))
+
     def pieces(self, offset: int, length: int) -> Iterator[bytes]:
         if offset >= (tail_start := self.size - len(self.tail)):
             yield self.tail[offset - tail_start :][:length]
@@ -141,12 +147,14 @@ def claim_of(url: str, given: Mapping[str, str]) -> Claim:
         or len(pairs) > len(parameters)
         or set(parameters) - _PARAMETERS
         or set(headers) - _HEADERS
+        # With another, the gateway would take it for anonymous, whichever key it names.
+        or parameters.get("X-Amz-Algorithm", _ALGORITHM) != _ALGORITHM
         or ("authorization" in headers and set(parameters) - {"versionId"})
     ):
         raise refusal
     caller = ""
     if "authorization" in headers:
-        if not (credential := _CREDENTIAL.match(headers["authorization"])):
+        if not (credential := _AUTHORIZATION.match(headers["authorization"])):
             raise refusal
         caller = credential[1]
     # Without an algorithm, the gateway takes the request for an anonymous one.

@@ -11,6 +11,8 @@ from lakehouse_offload.scan.run.servers import UnavailableError
 # A caller who has taken no reply for this long gives up its place to one who needs it.
 _STALLED_SECONDS = 30
 _SHARED = 0.75
+# The share of the memory that one caller may leave in streams that lost their places.
+_UNREAD = 0.25
 # Small replies are what the server is for, and are never thrown away.
 _UNCHECKED_BYTES = 64 << 10
 
@@ -48,6 +50,8 @@ class Admission:
         self.is_draining = False
         self._limits = limits
         self._places: set[Place] = set()
+        self._evicted: set[Place] = set()
+        """Flight cannot end a stream, so these keep their request and a reply in memory."""
         self._changed = threading.Condition()
 
     def __len__(self) -> int:
@@ -68,25 +72,30 @@ class Admission:
             places, callers = self._places_of(caller)
             if len(places) >= max(int(_SHARED * self._limits.requests / callers), 1):
                 raise _busy()
+            unread = _bytes_of(place for place in self._evicted if place.caller == caller)
+            if unread > _UNREAD * self._limits.buffer_bytes:
+                raise _busy()
 
     def identify(self, place: Place, caller: str) -> None:
         with self._changed:
             self.require_share(caller)
+            if place.size_bytes > _UNCHECKED_BYTES and self._is_over_share(caller):
+                raise _busy()
             place.caller = caller
 
     def hold(self, place: Place, size_bytes: int) -> None:
         """Account for a reply, or with a negative size for one that has left."""
         with self._changed:
-            if size_bytes > _UNCHECKED_BYTES:
-                places, callers = self._places_of(place.caller)
-                is_over = _bytes_of(places) > _SHARED * self._limits.buffer_bytes / callers
-                if is_over or not self._has_room(size_bytes):
-                    raise _busy()
+            if size_bytes > _UNCHECKED_BYTES and (
+                self._is_over_share(place.caller) or not self._has_room(size_bytes)
+            ):
+                raise _busy()
             place.size_bytes += size_bytes
 
     def leave(self, place: Place) -> None:
         with self._changed:
             self._places.discard(place)
+            self._evicted.discard(place)
             self._changed.notify_all()
 
     def drain(self, seconds: float) -> bool:
@@ -100,10 +109,15 @@ class Admission:
         for place in list(self._places):
             if (since := place.stalled_since) is not None and since < long_ago:
                 self._places.discard(place)
+                self._evicted.add(place)
                 place.evict()
 
     def _has_room(self, size_bytes: int) -> bool:
-        return _bytes_of(self._places) + size_bytes <= self._limits.buffer_bytes
+        return _bytes_of(self._places | self._evicted) + size_bytes <= self._limits.buffer_bytes
+
+    def _is_over_share(self, caller: str | None) -> bool:
+        places, callers = self._places_of(caller)
+        return _bytes_of(places) > _SHARED * self._limits.buffer_bytes / callers
 
     def _places_of(self, caller: str | None) -> tuple[list[Place], int]:
         """Return them with the number of callers."""

@@ -34,6 +34,8 @@ from lakehouse_offload.settings import Settings
 
 _log = logging.getLogger(__package__)
 _NO_COLUMNS = pa.record_batch([], pa.schema([]))
+# They are parsed before any signature is tried, and JSON can take 25 times its size in memory.
+_MAX_FIELDS_BYTES = 128 << 10
 _SAME_RELEASE = "install the same release of lakehouse-offload on both sides"
 
 
@@ -130,7 +132,7 @@ class ScanServer(flight.FlightServerBase):  # type: ignore[misc]
         yield encode_message(fields, last_body)
 
     def _replies(self, ticket: bytes, place: Place) -> Iterator[Reply]:
-        fields, body = decode_message(ticket)
+        fields, body = decode_message(ticket, _MAX_FIELDS_BYTES)
         if fields["version"] != VERSION or fields["operation"] not in ("scan", "plan", "rows"):
             raise UnavailableError("a server is of another release", _SAME_RELEASE)
 
@@ -148,7 +150,7 @@ class ScanServer(flight.FlightServerBase):  # type: ignore[misc]
             yield reply
             return
         file = authorised()
-        if file.version != fields["etag"]:
+        if not file.is_version(fields["etag"]):
             raise NotOffloadableError(
                 "the server's gateway holds another version of the file",
                 "check that s3.endpoint and the server's gateway are the same store",

@@ -53,14 +53,14 @@ def sign_like(filesystem: fs.S3FileSystem, path: str) -> SignedGet:
     if endpoint and "://" not in endpoint:
         endpoint = f"{options['scheme']}://{endpoint}"
     names = ("region", "access_key", "secret_key", "session_token", "role_arn", "anonymous")
-    return _sign(S3Access(endpoint, **{name: options[name] for name in names}), f"s3://{path}")
+    return sign(S3Access(endpoint, **{name: options[name] for name in names}), f"s3://{path}")
 
 
 def sign_by_properties(properties: Mapping[str, Any], location: str) -> SignedGet:
     """Sign as pyiceberg's fsspec FileIO does, which may be through the catalog's signer."""
     access = S3Access.from_iceberg(properties)
     if not access.signer:
-        return _sign(access, location)
+        return sign(access, location)
     from botocore.awsrequest import AWSRequest
     from pyiceberg.io.fsspec import SIGNERS
 
@@ -73,13 +73,15 @@ def sign_by_properties(properties: Mapping[str, Any], location: str) -> SignedGe
     return SignedGet(str(request.url), dict(request.headers.items()))
 
 
-def _sign(access: S3Access, location: str) -> SignedGet:
+def sign(access: S3Access, location: str) -> SignedGet:
     url = _url(access, location)
+    if access.has_customer_key:
+        raise NotOffloadableError("a server is not given a customer's encryption key")
     if access.anonymous:
         return SignedGet(url)
     if access.role_arn:
         raise NotOffloadableError(
-            "a role that pyarrow assumes cannot sign for a server",
+            "an assumed role cannot sign for a server",
             "give the role's temporary keys, in place of s3.role-arn",
         )
     if access.access_key and access.secret_key:

@@ -130,6 +130,43 @@ def test_the_client_finishes_a_duckdb_query_that_a_server_began(
         assert (profile.row_groups_served > 0, profile.row_groups_local > 0) == (kept > 0, True)
 
 
+@pytest.fixture(scope="module")
+def several_files(rows, upload, many_groups):
+    folder = f"{many_groups.rpartition('/')[0]}-several"
+    for at in range(2):
+        upload(rows[at * 7000 :][:7000], f"{folder}/{at}.parquet", row_group_size=100)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "select id, text from t where x < 0.1",
+        "select count(*) from (select id from t where x < 0.5 limit 6000)",
+        "select kind, count(*), sum(id), min(text) from t where id > 150 group by kind",
+        "select count(*), max(id) from t where id > 750",
+        "select id from t order by x limit 300",
+        "select id, text from t order by kind desc, id limit 20",
+    ],
+)
+def test_a_query_of_several_files_goes_on_after_each_reply_is_the_last(
+    server, rows, several_files, monkeypatch, query
+):
+    real = servers.call
+
+    def cut_short(*arguments):
+        with closing(real(*arguments)) as stream:
+            for reply in stream:
+                yield reply
+                if reply[0].get("groups"):
+                    raise servers.unreachable()
+
+    monkeypatch.setattr(servers, "call", cut_short)
+    dataset = lo.open_parquet(several_files, server.properties | {"offload.mode": "always"})
+    wanted = duckdb.connect().register("t", rows[:14_000]).sql(query).to_arrow_table()
+    assert_same_rows(lo.sql(query, t=dataset), wanted)
+
+
 def test_workers_are_confined_and_replaced(server, gateway, rows, file, upload):
     for worker in server.workers():
         assert "Seccomp:\t2" in Path(f"/proc/{worker.pid}/status").read_text()
@@ -187,7 +224,7 @@ def test_limits_and_draining(cluster, rows, file, large):
         assert 0 < server.health()["cache_bytes"] <= 256 << 10
 
         with closing(replies(server, *scan_request(large[1], server.properties))) as stream:
-            next(stream)
+            count = row_count(next(stream)[1])
             with pytest.warns(OffloadWarning, match="busy"):
                 assert lo.open_parquet(file, server.properties).to_table(filter=FEW) == rows.filter(
                     FEW
@@ -197,7 +234,6 @@ def test_limits_and_draining(cluster, rows, file, large):
                 ask(server, *scan_request(file, server.properties))
             with pytest.raises(urllib.error.HTTPError, match="503"):
                 urllib.request.urlopen(f"{server.http}/health")
-            count = 0
             for fields, body, _ in stream:
                 count += row_count(body)
                 if fields["status"] == "done":

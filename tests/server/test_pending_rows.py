@@ -78,8 +78,10 @@ def test_only_the_token_itself_opens_them_and_only_for_reading(lake, server, gat
     gateway.copy(token, copy := f"{lake.location}/copy")
     with pytest.raises(NotOffloadableError, match="not the recorded one"):
         read(gateway.open(copy))
+    held = lo.open_rows(lake.offloaded(**server.properties))
+    assert held.get({"id": 1})["text"] == "changed"
     gateway.delete(token)
     with pytest.raises(UnreadableError):
         first_texts(lake, server)
     lo.enable_rows(lake.writer, "id")
-    assert first_texts(lake, server)[1] == "changed"
+    assert first_texts(lake, server)[1] == held.get({"id": 1})["text"] == "changed"

@@ -148,6 +148,21 @@ def test_only_a_plain_get_of_an_object_is_passed_on(server, gateway, small, tmp_
         assert "plain GET" in refusal(server, fields | changed, body)
 
 
+def test_a_caller_counts_as_the_key_that_the_gateway_checks(server, small):
+    fields, body = scan_request(small, server.properties)
+    twice = "AWS4-HMAC-SHA256 Credential=other/x, Credential=own/x"
+    for changed in [
+        {"url": fields["url"].replace("AWS4-HMAC-SHA256", "unknown")},
+        {"url": fields["url"].partition("?")[0], "headers": {"Authorization": twice}},
+    ]:
+        assert "plain GET" in refusal(server, fields | changed, body)
+
+
+def test_the_server_itself_parses_little_of_a_request(server, small):
+    fields, body = scan_request(small, server.properties)
+    assert "did not understand" in refusal(server, fields | {"more": [[]] * 100_000}, body)
+
+
 def test_the_signed_url_alone_says_what_is_read(server, rows, small, file, tmp_path):
     pq.write_table(rows[:7], local := tmp_path / "local.parquet")
     fields, body = scan_request(small, server.properties)

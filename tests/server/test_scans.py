@@ -1,9 +1,12 @@
 """Scans through a server give the rows that they give without one."""
 
+import json
 import subprocess
 import sys
 from contextlib import contextmanager
 
+import boto3
+import deltalake
 import duckdb
 import polars as pl
 import pyarrow as pa
@@ -116,14 +119,64 @@ def test_polars_and_dask(server, rows, file):
     assert (frame.npartitions > 1, profile.row_groups_served) == (True, 12)
 
 
-def test_objects_that_no_class_can_read(unusual_gateway, gateway, rows, file):
+@pytest.fixture(scope="module")
+def unusual_server(unusual_gateway):
+    with Server(unusual_gateway.cluster, "--workers", 1, ceph_key=True) as started:
+        yield started
+
+
+def test_temporary_keys_such_as_a_catalog_vends(unusual_gateway, unusual_server, tmp_path):
+    own, bucket = unusual_server.properties, unusual_gateway.new_bucket()
+    user = unusual_gateway.admin("user", "info", "--access-key", own["s3.access-key-id"])["user_id"]
+
+    def allowing(action, **fields):
+        statement = {"Effect": "Allow", "Action": [action], **fields}
+        return json.dumps({"Version": "2012-10-17", "Statement": [statement]})
+
+    trust = allowing("sts:AssumeRole", Principal={"AWS": [f"arn:aws:iam:::user/{user}"]})
+    rights = allowing("s3:GetObject", Resource=f"arn:aws:s3:::{bucket}/*")
+    for command in (
+        ["role", "create", "--assume-role-policy-doc", trust],
+        ["role-policy", "put", "--policy-name", "read", "--policy-doc", rights],
+    ):
+        unusual_gateway.cluster.run("radosgw-admin", *command, "--role-name", bucket)
+    sts = boto3.client(
+        "sts",
+        own["s3.region"],
+        endpoint_url=own["s3.endpoint"],
+        aws_access_key_id=own["s3.access-key-id"],
+        aws_secret_access_key=own["s3.secret-access-key"],
+    )
+    keys = sts.assume_role(RoleArn=f"arn:aws:iam:::role/{bucket}", RoleSessionName="scan")
+    lake = LAKES["iceberg"](tmp_path, f"s3://{bucket}/t", unusual_server)
+    lake.create(numbered(0, 3000))
+    lake.catalog.properties |= {
+        "s3.access-key-id": keys["Credentials"]["AccessKeyId"],
+        "s3.secret-access-key": keys["Credentials"]["SecretAccessKey"],
+        "s3.session-token": keys["Credentials"]["SessionToken"],
+    }
+    with served():
+        found = lake.offloaded_rows("id = 7", **{"offload.mode": "always"})
+    assert found["id"].to_pylist() == [7]
+
+
+def test_a_delta_table_that_only_deltalakes_own_client_can_open(server, gateway, rows, s3_prefix):
+    options = gateway.storage_options | {"allow_invalid_certificates": "true"}
+    deltalake.write_deltalake(s3_prefix, rows[:1000], storage_options=options)
+    properties = {"offload.servers": server.address}
+    table = lo.DeltaTable(s3_prefix, storage_options=options, properties=properties)
+    with served():
+        assert table.to_pyarrow_table(filters=[("id", "=", 7)])["id"].to_pylist() == [7]
+
+
+def test_objects_that_no_class_can_read(unusual_gateway, unusual_server, gateway, rows, file):
     folder = f"s3://{unusual_gateway.new_bucket()}"
     for kind in ("ERASURE", "SQUEEZED"):
         unusual_gateway.put(f"{folder}/{kind}.parquet", gateway.get(file), StorageClass=kind)
     encrypted = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": "test"}
     unusual_gateway.put(f"{folder}/encrypted.parquet", gateway.get(file), **encrypted)
-    with Server(unusual_gateway.cluster, "--workers", 1, ceph_key=True) as server, served():
-        found = lo.open_parquet(folder, server.properties).to_table(filter=FEW)
+    with served():
+        found = lo.open_parquet(folder, unusual_server.properties).to_table(filter=FEW)
     assert found == pa.concat_tables([rows.filter(FEW)] * 3)
 
 

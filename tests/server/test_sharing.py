@@ -93,3 +93,25 @@ def test_callers_share_the_memory_for_replies():
         admission.hold(late, 1 << 20)
     admission.hold(greedy, -7 << 20)
     admission.hold(late, 1 << 20)
+
+
+def test_large_requests_leave_room_for_other_callers():
+    admission = Admission(Limits(buffer_bytes=10 << 20))
+    for _ in range(8):
+        admission.identify(admission.enter(1 << 20), "greedy")
+    with pytest.raises(UnavailableError):
+        admission.identify(admission.enter(1 << 20), "greedy")
+    admission.identify(admission.enter(1 << 20), "late")
+
+
+def test_streams_that_nobody_reads_count_as_memory_until_they_end():
+    admission = Admission(Limits(buffer_bytes=10 << 20))
+    admission.identify(unread := admission.enter(3 << 20), "idle")
+    unread.stalled_since = float("-inf")
+    with pytest.raises(UnavailableError):
+        admission.enter(8 << 20)
+    with pytest.raises(UnavailableError):
+        admission.require_share("idle")
+    admission.require_share("other")
+    admission.leave(unread)
+    admission.identify(admission.enter(8 << 20), "idle")

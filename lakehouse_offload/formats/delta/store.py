@@ -13,8 +13,9 @@ from pyarrow import fs
 from lakehouse_offload.errors import UnsupportedError
 from lakehouse_offload.formats.delta.host import filesystem_at
 from lakehouse_offload.storage.address import StoreAddress
-from lakehouse_offload.storage.files import StoredFile, open_file
+from lakehouse_offload.storage.files import StoredFile, StreamFile, open_file
 from lakehouse_offload.storage.s3_access import S3Access, delta_options, split_s3
+from lakehouse_offload.storage.signing import sign
 from lakehouse_offload.storage.withheld import Withheld
 
 _ABSOLUTE = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):/")
@@ -63,7 +64,10 @@ class TableStore:
         )
 
     def open(self, location: str) -> StoredFile:
-        return open_file(location, *self.resolve(location))
+        file = open_file(location, *self.resolve(location))
+        if isinstance(file, StreamFile) and not file.signer and location.startswith("s3://"):
+            file.signer = partial(sign, S3Access.from_delta(self._options), location)
+        return file
 
     @cached_property
     def _s3(self) -> S3Access | None:

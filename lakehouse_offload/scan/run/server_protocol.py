@@ -38,9 +38,11 @@ def encode_message(fields: Fields, body: bytes = b"") -> bytes:
     return b"%b\n%b" % (json.dumps(fields, separators=(",", ":")).encode(), body)
 
 
-def decode_message(message: bytes) -> tuple[Fields, memoryview]:
+def decode_message(
+    message: bytes, max_fields_bytes: int = _MAX_FIELDS_BYTES
+) -> tuple[Fields, memoryview]:
     """Raise `ValueError` if it is malformed."""
-    end = message.index(b"\n", 0, _MAX_FIELDS_BYTES)
+    end = message.index(b"\n", 0, max_fields_bytes)
     if not isinstance(fields := json.loads(message[:end]), dict):
         raise ValueError("a message starts with a JSON object")
     return fields, memoryview(message)[end + 1 :]
