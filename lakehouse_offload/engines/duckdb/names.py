@@ -12,7 +12,7 @@ from pyiceberg.table import Table
 from sqlglot import Dialect, Token, TokenType
 
 from lakehouse_offload.engines.duckdb.database import reused_database
-from lakehouse_offload.engines.duckdb.reach import cte_names, name_of
+from lakehouse_offload.engines.duckdb.reach import cte_names, name_of, stored_tables
 from lakehouse_offload.engines.duckdb.shapes import nodes_in
 from lakehouse_offload.engines.duckdb.statements import split
 from lakehouse_offload.errors import InvalidInputError
@@ -29,12 +29,12 @@ def table_names(query: str) -> tuple[list[str], list[str]]:
             if statement.before:
                 with suppress(InvalidInputError):
                     trees += database.trees(statement.query)[0]
-    nodes = list(nodes_in(trees))
-    ctes = cte_names(nodes)
-    names = (name_of(node) for node in nodes if node["type"] == "BASE_TABLE")
-    own = ctes | {name.lower() for statement in others for name in _created_names(statement)}
+    names = map(name_of, stored_tables(trees))
+    own = {name.lower() for statement in others for name in _created_names(statement)}
+    ctes = cte_names(list(nodes_in(trees)))
     possible = (name for statement in others for name in _possible_names(statement))
-    return [n for n in names if n.lower() not in own], [n for n in possible if n.lower() not in own]
+    certain = [name for name in names if name.lower() not in own]
+    return certain, [name for name in possible if name.lower() not in own | ctes]
 
 
 def catalog_tables(query: str, catalog: Catalog, given: Collection[str]) -> dict[str, Table]:

@@ -43,6 +43,14 @@ _COUNTED_SIDES = {"INNER": (0, 1), "RIGHT": (1,)} | dict.fromkeys(
     ("LEFT", "SEMI", "ANTI", "MARK", "SINGLE"), (0,)
 )
 _GROUPINGS = ("LOGICAL_AGGREGATE_AND_GROUP_BY", "LOGICAL_DISTINCT")
+_STEPS = {
+    "DISTINCT": "a DISTINCT ON",
+    "LIMIT": "a LIMIT",
+    "MATERIALIZED_CTE": "a materialised CTE",
+    "ORDER_BY": "a sort",
+    "TOP_N": "a LIMIT",
+    "UNION": "a UNION",
+}
 _SAMPLE_ROWS = 2048
 
 
@@ -157,6 +165,10 @@ class Preaggregates:
         """
         if mark not in self._known:
             self._known[mark] = {}
+            access = self._accesses.get(mark)
+            found = _ascent(access, self._plan) if access else None
+            if access and isinstance(found, str) and _is_below_aggregate(access, self._plan):
+                self._reads[mark].refuse("the aggregate", f"{found} below it needs each row")
             try:
                 self._known[mark] = self._merging(mark) or self._in_place(mark)
             except UnpushableError as refusal:
@@ -191,7 +203,8 @@ class Preaggregates:
 
     def _ascent(self, mark: int) -> _Ascent | None:
         is_possible = mark in self._accesses and _has_plain_names(self._reads[mark])
-        return _ascent(self._accesses[mark], self._plan) if is_possible else None
+        found = _ascent(self._accesses[mark], self._plan) if is_possible else None
+        return found if isinstance(found, _Ascent) else None
 
 
 def _is_direct(access: Access) -> bool:
@@ -204,8 +217,20 @@ def _has_plain_names(table: TableRead) -> bool:
     return len(names) == len(table.table.schema) and not is_private
 
 
-def _ascent(access: Access, plan: QueryPlan) -> _Ascent | None:
-    """Follow a table's rows upward. Return None if an operator needs them one by one."""
+def _is_below_aggregate(access: Access, plan: QueryPlan) -> bool:
+    node = access.top
+    while above := plan.parents.get(id(node)):
+        if (node := above[0])["type"] == "LOGICAL_AGGREGATE_AND_GROUP_BY":
+            return not _ends_scalar_subquery(node)
+    return False
+
+
+def _ends_scalar_subquery(aggregate: Node) -> bool:
+    return any(_name(call) == "first" for call in aggregate["expressions"])
+
+
+def _ascent(access: Access, plan: QueryPlan) -> _Ascent | str | None:
+    """Follow a table's rows upward, or describe the operator that needs them one by one."""
     keys, columns, node = list(access.conditions), access.outputs, access.top
     while above := plan.parents.get(id(node)):
         node, side = above
@@ -216,14 +241,14 @@ def _ascent(access: Access, plan: QueryPlan) -> _Ascent | None:
         elif kind == "PROJECTION":
             columns = [read(one, columns) for one in node["expressions"]]
         elif kind == "AGGREGATE_AND_GROUP_BY":
-            if any(_name(call) == "first" for call in node["expressions"]):
-                return None  # DuckDB's own, for a scalar subquery.
+            if _ends_scalar_subquery(node):
+                return None
             return _Ascent([*keys, *(read(one, columns) for one in node["groups"])], node, columns)
         elif kind == "DISTINCT" and node["distinct_type"] == "DISTINCT":
             return _Ascent([*keys, *columns])
         elif kind in ("COMPARISON_JOIN", "CROSS_PRODUCT"):
             if (width := plan.widths[id(node["children"][1 - side])]) is None:
-                return None
+                return "a join"
             others: list[Expression] = [_FOREIGN] * width
             sides = [others, columns] if side else [columns, others]
             for condition in node.get("conditions", ()):
@@ -235,7 +260,7 @@ def _ascent(access: Access, plan: QueryPlan) -> _Ascent | None:
             if side == 1 and join in ("SEMI", "ANTI", "MARK"):
                 return _Ascent(keys)
             if side not in _COUNTED_SIDES.get(join, ()):
-                return None
+                return "a scalar subquery" if join == "SINGLE" else "an outer join"
             left, right = (
                 [one[at] for at in node.get(f"{name}_projection_map", ())] or one
                 for one, name in zip(sides, ("left", "right"), strict=True)
@@ -244,7 +269,7 @@ def _ascent(access: Access, plan: QueryPlan) -> _Ascent | None:
                 right = [_FOREIGN] if join == "MARK" else []
             columns = left + right
         elif not (node["setop_all"] if kind == "UNION" else kind == "MATERIALIZED_CTE" and side):
-            return None
+            return _STEPS.get(kind, "a step such as a window or a correlated subquery")
     return None
 
 

@@ -1,7 +1,8 @@
 """Which tables and columns a parse tree can reach by name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from lakehouse_offload.engines.duckdb.shapes import Node
 
@@ -24,6 +25,29 @@ def cte_names(nodes: list[Node]) -> set[str]:
     return {
         cte["key"].lower() for node in nodes if "cte_map" in node for cte in node["cte_map"]["map"]
     }
+
+
+def stored_tables(tree: Any) -> Iterator[Node]:
+    """Yield the names in FROM clauses that stand for no CTE. A CTE sees only the earlier ones, so
+    the inner name in `WITH orders AS (FROM orders)` is a table's."""
+    pending: list[tuple[Any, frozenset[str]]] = [(tree, frozenset())]
+    while pending:
+        part, ctes = pending.pop()
+        inner: list[tuple[Any, frozenset[str]]] = []
+        if isinstance(part, list):
+            inner = [(item, ctes) for item in part]
+        elif isinstance(part, dict):
+            if part.get("type") == "BASE_TABLE" and name_of(part).lower() not in ctes:
+                yield part
+            for cte in part["cte_map"]["map"] if "cte_map" in part else ():
+                inner.append((cte["value"], ctes))
+                ctes |= {cte["key"].lower()}
+            for key, value in part.items():
+                if key == "right" and "cte_name" in part:  # The step of a recursion.
+                    inner.append((value, ctes | {part["cte_name"].lower()}))
+                elif key != "cte_map" and value and isinstance(value, dict | list):
+                    inner.append((value, ctes))
+        pending += reversed(inner)
 
 
 def reachable_columns(nodes: list[Node]) -> set[str] | None:

@@ -22,8 +22,11 @@ class Route:
 
 
 class Routes:
-    def __init__(self, nodes: Sequence[Node], aggregates: Collection[str]) -> None:
-        """`nodes` are all those of a query."""
+    def __init__(
+        self, nodes: Sequence[Node], stored: Sequence[Node], aggregates: Collection[str]
+    ) -> None:
+        """`nodes` are all those of a query, and `stored` its names of tables other than CTEs."""
+        self._stored = set(map(id, stored))
         self._aggregates = aggregates
         self._counts_columns = any(node["type"] == "POSITIONAL_REFERENCE" for node in nodes)
         self._values = {n["column_names"][-1].lower() for n in nodes if n["type"] == "COLUMN_REF"}
@@ -32,7 +35,8 @@ class Routes:
         self._within_expressions = set(map(id, inner))
         ctes = [cte for node in nodes if "cte_map" in node for cte in node["cte_map"]["map"]]
         defined = Counter(cte["key"].lower() for cte in ctes)
-        used = Counter(name_of(node).lower() for node in nodes if node["type"] == "BASE_TABLE")
+        named = (node for node in nodes if node["type"] == "BASE_TABLE")
+        used = Counter(name_of(node).lower() for node in named if id(node) not in self._stored)
         self._ctes = {
             name: cte["value"]["query_node"]
             for cte in ctes
@@ -57,10 +61,10 @@ class Routes:
                 yield from (replace(route, ends_in_extras=False) for route in found)
         elif table["type"] in ("BASE_TABLE", "SUBQUERY"):
             alias = (table["alias"] or table.get("table_name", "unnamed_subquery")).lower()
-            if table["type"] == "BASE_TABLE" and name_of(table).lower() not in self._ctes:
+            is_cte = table["type"] == "BASE_TABLE"
+            if is_cte and (id(table) in self._stored or name_of(table).lower() not in self._ctes):
                 yield Route((table,), (), (alias,))
                 return
-            is_cte = table["type"] == "BASE_TABLE"
             query = self._ctes[name_of(table).lower()] if is_cte else table["subquery"].get("node")
             for route in self._from_query(query) if query else ():
                 if route.ends_in_extras or table.get("column_name_alias") == []:

@@ -15,6 +15,7 @@ from lakehouse_offload.engines.duckdb.reach import (
     name_of,
     reachable_columns,
     reads_names,
+    stored_tables,
 )
 from lakehouse_offload.engines.duckdb.routes import Route, Routes
 from lakehouse_offload.engines.duckdb.shapes import Node, is_known_syntax, nodes_in
@@ -69,7 +70,11 @@ class Reference:
         keys: list[Node] = block["group_expressions"]
         is_plain = len(block["group_sets"]) == 1 and all(k["type"] == "COLUMN_REF" for k in keys)
         has_subquery = any(node["type"] == "SUBQUERY" for node in nodes_in(block))
-        return keys[0] if keys and is_plain and not has_subquery else None
+        if not (keys and is_plain) or has_subquery:
+            return None
+        # Any other qualifier names a struct, whose field is not the column of that name.
+        qualifiers = [part.lower() for part in keys[0]["column_names"][:-1]]
+        return keys[0] if qualifiers in ([], [self.alias.lower()]) else None
 
     @property
     def stream_name(self) -> str:
@@ -109,10 +114,8 @@ class Syntax:
             raise UnrecognisedError("it describes a table")
         if any(reads_names(node, tables) for node in nodes):
             raise UnrecognisedError("it reads the names of tables or expressions")
-        if cte_names(nodes) & tables.keys():
-            raise UnrecognisedError("a CTE has the name of a table")
-        named = (node for node in nodes if node["type"] == "BASE_TABLE")
-        ours = [node for node in named if name_of(node).lower() in tables]
+        stored = list(stored_tables(self._tree))
+        ours = [node for node in stored if name_of(node).lower() in tables]
         if not ours or any(node["at_clause"] for node in ours):
             raise UnrecognisedError("it does not read the tables in a FROM clause")
         self.references = [
@@ -129,7 +132,7 @@ class Syntax:
         self.is_volatile = bool(called & VOLATILE)
         self.reads_types = bool(called & {"typeof", "get_type", "pg_typeof", "cast_to_type"})
         if not self.is_volatile:
-            self._find_groupings(blocks, Routes(nodes, AGGREGATES))
+            self._find_groupings(blocks, Routes(nodes, stored, AGGREGATES))
         self._keep_names(blocks, parameters)
         for node in parameters:
             constant = self._expression(constants[node["identifier"]]) | {"alias": node["alias"]}
@@ -195,16 +198,15 @@ class Syntax:
         tree = self._database.parse(query)
         if not is_known_syntax(tree):
             raise UnrecognisedError("its parse tree has an unknown shape")
-        nodes = list(nodes_in(tree)) if views else []
-        ctes = cte_names(nodes)
-        for node in nodes:
-            name = name_of(node).lower() if node["type"] == "BASE_TABLE" else ""
-            if name in views and name not in ctes and not node["at_clause"]:
+        if not views:
+            return tree
+        ctes = cte_names(list(nodes_in(tree)))
+        for node in list(stored_tables(tree)):
+            if (name := name_of(node).lower()) in views and not node["at_clause"]:
                 others = {other: view for other, view in views.items() if other != name}
                 inner = self._parsed(views[name].query, others)
-                named = (one for one in nodes_in(inner) if one["type"] == "BASE_TABLE")
-                if any(name_of(one).lower() in ctes for one in named):
-                    raise UnrecognisedError("a CTE has the name of a table")
+                if any(name_of(one).lower() in ctes for one in stored_tables(inner)):
+                    raise UnrecognisedError("a CTE has the name of a table that a view reads")
                 renamed = node["column_name_alias"]
                 subquery = self._database.template("FROM (SELECT 1)")["node"]["from_table"] | {
                     "subquery": inner,

@@ -140,6 +140,14 @@ def test_a_large_stream_is_not_the_side_that_a_join_holds(tables, monkeypatch):
         assert ["note" in json.dumps(side) for side in node["children"]] == [True, False]
 
 
+def test_having_tells_a_structs_field_from_the_column_of_its_name(tables, tmp_path):
+    rows = pa.table({"item": [1, 2, 3] * 9, "box": [{"item": 7}] * 27})
+    groups = "select item from packed group by box.item, item having count(*) > 0"
+    query = f"select item, brand from ({groups}) join items using (item) order by 1"
+    found = lo.sql(query, packed=parquet_table(rows, tmp_path), **tables)
+    assert found["item"].to_pylist() == [1, 2, 3]
+
+
 JOINED = "sales join shops using (shop)"
 BOTH = "(select shop, price from sales where id < 30000 union all select shop, price from sales)"
 GROUPED = {
@@ -167,7 +175,8 @@ NOT_GROUPED = {
     "select brand, count(*) from sales join items on id = items.item * 20 group by 1, sparse":
         "its groups have too few rows each",
     "select count(*), sum(random() * 0) from sales": "the query has a volatile function",
-    "select count(*) from shops left join sales using (shop)": None,
+    "select count(*) from shops left join sales using (shop)":
+        "an outer join below it needs each row",
     "select (select count(*) from sales s where s.shop = item) from brands b(item)": None,
     "from brands b where brand in (select shop from sales group by shop having min(id) > b.brand)":
         None,

@@ -67,6 +67,12 @@ def test_tables_may_have_the_names_of_arguments(shop):
         "create view v(n) as select id, item from t; create view w as from v; from w where n < 3",
         "create view v as from shops; create or replace view v as from t; "
         "select a from v x(a) where a < 3",
+        "with t as (from T where id > 2) select count(*) from t where id < 900",
+        "with a as (from t where id < 3), t as (select 9 id) select a.id, t.id from a, t",
+        "(with t as (select 9 id) from t) union all select id from t where id < 3",
+        "with recursive t as (select id from t where id < 3 union all "
+        "select id + 5 from t where id < 9) from t",
+        "create view v as from t; with v as (from v where id < 3) select id from v",
         "set timezone = 'Asia/Tokyo'; select t.at from t where t.at < '1970-01-01 09:30'",
         f"set variable n = 3; /* é; */ {FEW.replace('3', 'getvariable($$n$$)')};",
     ],
@@ -123,6 +129,7 @@ def test_catalog(tmp_path):
     assert first_column("select count(*) from A.T, a.b.u, t x, c.a.u y") == [16]
     assert first_column("select count(*) from t", t=rows[:1]) == [1]
     assert first_column("create table t as from a.u where id = 2; from t") == [2]
+    assert first_column("with t as (from t where id = 2) from t") == [2]
     assert first_column("describe a.t") == ["id"]
     for query, message in [
         ("from u", "a.u or a.b.u"),
