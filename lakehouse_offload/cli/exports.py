@@ -113,12 +113,19 @@ def _write_workbook(schema: pa.Schema, batches: Batches, path: Path) -> None:
             if isinstance(value, bool):
                 sheet.write_boolean(row, column, value)
             elif _fits_a_cell(value):
-                sheet.write_number(row, column, float(value))
+                sheet.write_number(row, column, _Exact(value))
             elif value and styles[column] and (when := _as_cell_time(value)):
                 sheet.write_datetime(row, column, when, styles[column])
             elif value is not None:
                 write_text(row, column, value_text(value))
     book.close()
+
+
+class _Exact(float):
+    """The library formats a number with 16 digits, and a double may need 17."""
+
+    def __format__(self, _: str) -> str:
+        return repr(self).removesuffix(".0").upper()
 
 
 def _within_a_sheet(batches: Batches) -> Batches:

@@ -67,7 +67,7 @@ def csv_lines(
 def _csv_fields(array: pa.Array, shown: Callable[[str], str] | None) -> pa.Array:
     kind = array.type
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_date(kind):
-        return array.cast(pa.string())
+        return _cast(array, pa.string())
     if shown or kind != pa.string():
         texts = (None if value is None else value_text(value) for value in _python_values(array))
         array = pa.array([text and shown(text) if shown else text for text in texts], pa.string())
@@ -116,7 +116,18 @@ def python_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[Any, ...]]:
 
 def _python_values(array: pa.Array) -> list[Any]:
     shown = _with_times_as_text(array.type)
-    return list((array if shown == array.type else array.cast(shown)).to_pylist())
+    return list((array if shown == array.type else _cast(array, shown)).to_pylist())
+
+
+def _cast(array: pa.Array, shown: pa.DataType) -> pa.Array:
+    """DuckDB stores the infinities of dates and timestamps as the ends of their integers."""
+    texts = array.cast(shown)
+    if pa.types.is_timestamp(array.type) or array.type == pa.date32():
+        bits = array.type.bit_width
+        ticks, end = array.view(pa.int32() if bits == 32 else pa.int64()), 2 ** (bits - 1) - 1
+        for value, text in ((end, "infinity"), (-end, "-infinity")):
+            texts = pc.if_else(pc.equal(ticks, value), text, texts)
+    return texts
 
 
 def _with_times_as_text(kind: pa.DataType) -> pa.DataType:

@@ -6,7 +6,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import click
-import pyarrow as pa
 from pyiceberg.catalog import Catalog
 
 from lakehouse_offload.cli.exports import output_option, write_rows
@@ -64,29 +63,17 @@ def sql(
         raise click.UsageError("--output goes with neither --format nor an explanation")
     tables, catalog = _open_tables(text, aliases)
     if not asked:
-        with entry.run(text, tables, catalog=catalog, streams=True) as reader:
-            schema = _without_intervals(pa.Table.from_batches([], reader.schema)).schema
-            parts = (_without_intervals(pa.Table.from_batches([batch])) for batch in reader)
-            batches = (batch for part in parts for batch in part.to_batches())
+        with entry.run(text, tables, catalog=catalog, streams=True, exports=True) as reader:
             if output:
-                write_rows(schema, batches, output)
+                write_rows(reader.schema, reader, output)
             else:
-                print_rows(schema, batches, style)
+                print_rows(reader.schema, reader, style)
         return
     rows = entry.run(text, tables, catalog=catalog, explain=asked)
     for title, lines in zip(*rows.to_pydict().values(), strict=True):
         print_line(title)
         for line in lines.strip("\n").split("\n"):
             print_line(f"  {line}")
-
-
-def _without_intervals(rows: pa.Table) -> pa.Table:
-    """Have DuckDB write intervals as text, since no output format has them."""
-    for at, field in enumerate(rows.schema):
-        if "month_day_nano_interval" in str(field.type):
-            texts = entry.run("SELECT #1::VARCHAR FROM t", {"t": rows.select([at])})
-            rows = rows.set_column(at, field.name, texts[0])
-    return rows
 
 
 def _decoded(data: bytes) -> str:

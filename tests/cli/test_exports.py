@@ -59,6 +59,7 @@ def test_a_spreadsheet_has_text_where_it_would_change_a_value(export):
     assert (sheet["A2"].value, sheet["A2"].data_type) == ("=1+1", "s")
     assert found["text"][4:] == ["<r><t>x</t></r>", "007"]
     assert found["big"] == [str(2**63 - 1), 1, None, -5, 10**15 - 1, str(10**15 + 1)]
+    assert found["real"][:4] == [0.1 + 0.2, "inf", None, 1e300]
     assert found["day"][:3] == [dt.datetime(2026, 1, 31), "0001-01-01", None]
     assert found["at"][:2] == [
         "1970-01-01 00:00:00.000000001",
@@ -89,6 +90,23 @@ def test_what_only_a_query_gives(tmp_path):
         assert (
             pq.read_table(tmp_path / "out.parquet").to_pylist() == [{"a": "1 day", "a_1": 2}][:rows]
         )
+
+
+def test_values_that_arrow_lacks_are_written_as_duckdb_shows_them():
+    texts = {
+        "date": "infinity",
+        "timestamp": "-infinity",
+        "timestamptz": "infinity",
+        "bit": "101",
+        "bignum": str(10**45),
+        "uhugeint": str(2**128 - 1),
+        "timetz": "01:02:03+04",
+        "interval[]": "[1 day]",
+        "variant": "a",
+    }
+    query = "select " + ", ".join(f"'{text}'::{kind} a" for kind, text in texts.items())
+    assert run("sql", query).stdout.splitlines()[1].split(",") == list(texts.values())
+    assert list(json.loads(run("sql", query, "-f", "json").stdout).values()) == list(texts.values())
 
 
 def test_a_wide_result_names_the_columns_that_it_leaves_out():

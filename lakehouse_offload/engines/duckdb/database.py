@@ -9,6 +9,7 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+from duckdb.sqltypes import DuckDBPyType
 
 from lakehouse_offload.engines.duckdb.shapes import Node as Node
 from lakehouse_offload.engines.duckdb.shapes import is_known_syntax
@@ -37,6 +38,8 @@ _PLANNING_OPTIMIZERS = (
 )
 _PRIVATE_SCHEMA = "__offload_stand_ins"
 _BATCH_ROWS = 1 << 16
+# Arrow has DuckDB's own encoding of these, or loses a part. No file format has intervals.
+_EXPORTED_AS_TEXT = ("bignum", "bit", "interval", "time with time zone", "uhugeint", "variant")
 _MAX_IDLE = 4
 _MAX_STAND_INS = 256
 _LOCATION = re.compile(r'"query_location(_length)?":\d+')
@@ -178,10 +181,12 @@ class Database:
             self._connection.execute(f"CREATE TEMP {kind} {name} AS {query}")
         self._inputs.append(f"{kind} {name}")
 
-    def run_rewritten(self, query: str, streams: bool) -> Generator[pa.Table, None, None]:
+    def run_rewritten(
+        self, query: str, streams: bool, exports: bool = False
+    ) -> Generator[pa.Table, None, None]:
         with _translated():
             try:
-                yield from _pieces(self._connection.sql(query), streams)
+                yield from _pieces(self._connection.sql(query), streams, exports)
             except _BIND_ERRORS as error:
                 raise UnrecognisedError("it depends on how its parts are spelled") from error
             except duckdb.Error as error:
@@ -196,11 +201,12 @@ class Database:
                 self._qualify(name)
 
     def run_as_written(
-        self, query: str, parameters: Parameters, streams: bool
+        self, query: str, parameters: Parameters, streams: bool, exports: bool
     ) -> Generator[pa.Table, None, None]:
         self._time_zone = ""
         with _translated():
-            yield from _pieces(self._connection.sql(query, params=parameters or None), streams)
+            result = self._connection.sql(query, params=parameters or None)
+            yield from _pieces(result, streams, exports)
 
     def relations(self) -> dict[tuple[str, ...], str]:
         """Return the definition of each view and table, by its database, schema and name."""
@@ -314,7 +320,21 @@ def local_times(instants: pa.Array, zone: str) -> pa.Array:
         return rows.select(wall).to_arrow_table()[0].combine_chunks()
 
 
-def _pieces(result: duckdb.DuckDBPyRelation | None, streams: bool) -> Iterator[pa.Table]:
+def _is_exported_as_text(kind: DuckDBPyType) -> bool:
+    parts = kind.children if kind.id in ("array", "list", "map", "struct", "union") else []
+    inner = (part for _, part in parts if isinstance(part, DuckDBPyType))
+    return kind.id in _EXPORTED_AS_TEXT or any(map(_is_exported_as_text, inner))
+
+
+def _pieces(
+    result: duckdb.DuckDBPyRelation | None, streams: bool, exports: bool
+) -> Iterator[pa.Table]:
+    if exports and result is not None and any(texts := [*map(_is_exported_as_text, result.types)]):
+        items = (
+            f"#{at + 1}{'::VARCHAR' * texts[at]} AS {quoted(name)}"
+            for at, name in enumerate(result.columns)
+        )
+        result = result.project(", ".join(items))
     if result is None or not streams:
         yield pa.table({}) if result is None else result.to_arrow_table()
         return

@@ -62,6 +62,7 @@ def run(
     catalog: Catalog | None = None,
     explain: str | None = None,
     streams: bool = False,
+    exports: bool = False,
 ) -> Any:
     """Return a table, or a reader if `streams`. `explain` is as `split_explain` gives it."""
     asked, text = split_explain(query)
@@ -75,7 +76,7 @@ def run(
     if catalog and (rows := listed_tables(text, catalog, tables)) is not None:
         return rows.to_reader() if streams else rows
     found = catalog_tables(text, catalog, tables) if catalog else {}
-    work = Query(text, named_tables({**tables, **found}), params, only_explain=explain == "plan")
+    work = Query(text, named_tables({**tables, **found}), params, explain == "plan", exports)
     if explain is None:
         return work.reader() if streams else work.run().rows
     with profile() as ran:

@@ -49,6 +49,8 @@ class Query:
     parameters: Sequence[Any] | Mapping[str, Any] = ()
     only_explain: bool = False
     """Read no rows for the last statement. Its result is then DuckDB's account of its own part."""
+    exports: bool = False
+    """The result is for a file or a terminal, so types that only DuckDB knows come as text."""
 
     def __post_init__(self) -> None:
         self._reads: list[TableRead] = []
@@ -81,7 +83,7 @@ class Query:
             with reused_database() as database:
                 wanted = [database.parameter_names(one.text) for one in statements]
             values = dealt(self.parameters, wanted)
-        step = _Step(last, values[-1], self.only_explain, streams)
+        step = _Step(last, values[-1], self.only_explain, streams, self.exports)
         if not (earlier or last.before):
             try:
                 yield from self._in_parts(step, None)
@@ -108,7 +110,9 @@ class Query:
                 self._obstacle = str(obstacle)
         self._reads = []
         text = step.around(step.statement.query)
-        yield from session.database.run_as_written(text, step.parameters, step.streams)
+        yield from session.database.run_as_written(
+            text, step.parameters, step.streams, step.exports
+        )
 
     def _in_parts(self, step: "_Step", session: Session | None) -> Pieces:
         obstacle = ""
@@ -164,7 +168,7 @@ class Query:
                 cleanup.callback(stream.close)
             hand_over(database, streams, plan.has_joins)
             try:
-                yield from database.run_rewritten(step.around(text), step.streams)
+                yield from database.run_rewritten(step.around(text), step.streams, step.exports)
                 return
             except OffloadError as error:
                 failure = next((stream.failure for stream in streams if stream.failure), error)
@@ -241,6 +245,7 @@ class _Step:
     parameters: Parameters
     only_explain: bool = False
     streams: bool = False
+    exports: bool = False
 
     def around(self, query: str) -> str:
         return "EXPLAIN " * self.only_explain + self.statement.around(query)

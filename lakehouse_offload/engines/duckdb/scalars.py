@@ -40,10 +40,14 @@ _JSON_FORMS: dict[str, Literal["text", "value", "exists"]] = {
     "json_extract_path": "value",
     "json_exists": "exists",
 }
+# In a pointer, a number is a key or a position, whichever the document has.
+_JSON_POINTER = re.compile(rb"(/[A-Za-z_][\w.-]*)+")
 _JSON_STEP = re.compile(r'\.([^.\["*\\\0][^.\[\\\0]*)|\."([^"\\\0]+)"|\[(0|[1-9][0-9]{0,8})\]')
 _REPEATED_GROUP = re.compile(r"\)[*+{]")
 _SIZES = ("length", "len", "array_length", "cardinality", "char_length", "character_length")
 _SEARCHES = ("contains", "list_contains", "list_has", "array_contains", "array_has", "map_contains")
+_HAS_ANY = ("list_has_any", "array_has_any", "&&")
+_HAS_ALL = ("list_has_all", "array_has_all", "@>")
 _ELEMENTS = ("array_extract", "list_extract", "list_element")
 _SPLITS = ("string_split", "str_split", "split", "string_to_array")
 _MAX_POSITION = 2**31
@@ -168,6 +172,8 @@ def _of_text(
             )
         case (("array_slice" | "list_slice"), [int(first), int(last)]) if first > 0 and last > 0:
             return functions.text_slice(text(), first - 1, last)
+        case "array_extract", [int(at)] if at > 0:
+            return functions.text_slice(text(), at - 1, at)
         case "left", [int(count)]:
             return functions.text_slice(text(), 0, count)
         case "right", [int(count)] if count:
@@ -223,6 +229,8 @@ def _json_steps(path: Expression) -> JsonPath | None:
             rest = text[1:].decode()
             if not _JSON_STEP.sub("", rest):
                 return [key or quoted or int(at) for key, quoted, at in _JSON_STEP.findall(rest)]
+        case Constant(bytes(text)) if _JSON_POINTER.fullmatch(text):
+            return text.decode().split("/")[1:]
         case Constant(bytes(text)) if re.fullmatch(rb'[^/"\\\0][^"\\\0]*', text):
             return [text.decode()]
     return None
@@ -234,6 +242,8 @@ def of_nested(call: Call, value: Values) -> kernel.Expression | None:
     match call.name, call.arguments:
         case name, (Call("map_extract" | "element_at", pair), Constant(1)) if name in _ELEMENTS:
             return of_nested(Call("map_extract_value", pair, call.type), value)
+        case name, (Call("map_keys", (inner,)), wanted) if name in _SEARCHES:
+            return of_nested(Call("map_contains", (inner, wanted), call.type), value)
         case "struct_extract", (struct, Constant(bytes(name))):
             outer = value(struct)
             names = outer.type.names if isinstance(outer.type, pa.StructType) else []
@@ -244,13 +254,14 @@ def of_nested(call: Call, value: Values) -> kernel.Expression | None:
         case name, (collection, at) if name in _ELEMENTS and at.type.name == "BIGINT":
             is_list = isinstance(value(collection).type, pa.ListType | pa.LargeListType)
             return functions.element(value(collection), value(at)) if is_list else None
-        case (("list_has_any" | "array_has_any" | "&&"), (collection, Call("list_value", wanted))):
+        case name, (collection, Call("list_value", wanted)) if name in (*_HAS_ANY, *_HAS_ALL):
             tests = [
                 of_nested(Call("contains", (collection, one), call.type), value) for one in wanted
             ]
             is_listed = all(isinstance(one, Constant) and one.value is not None for one in wanted)
             if is_listed and tests and (known := [test for test in tests if test]) == tests:
-                return kernel.case([(test, test) for test in known[1:]], known[0])
+                decisive = (lambda test: test) if name in _HAS_ANY else kernel.negation
+                return kernel.case([(decisive(test), test) for test in known[1:]], known[0])
         case name, (collection, wanted) if name in (*_SEARCHES, "map_extract_value"):
             key = _key_type(searched := value(collection))
             if (

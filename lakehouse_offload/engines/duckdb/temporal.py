@@ -102,7 +102,9 @@ class Temporal:
                 return _seconds(self._micros(moment), is_instant)
             case (("+" | "-"), [Call("interval", options=span)]) if kind in _MOMENTS:
                 micros = (span["days"] * DAY + span["micros"]) * (1 if call.name == "+" else -1)
-                if not (span["months"] or (is_instant and span["days"])) and abs(micros) < 2**60:
+                # An instant's day is 24 hours only where clocks never change.
+                varies = span["months"] or (is_instant and span["days"] and self._zone().edges)
+                if not varies and abs(micros) < 2**60:
                     return _checked(times.add(self._micros(moment), micros), call)
             case (("+" | "-"), [days]) if (kind, days.type.name) == ("DATE", "INTEGER"):
                 step = times.multiply(kernel.cast(self._value(days), pa.int64()), DAY)

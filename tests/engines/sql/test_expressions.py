@@ -59,6 +59,8 @@ VALUES = _listed("""
     i < k; s >= u; f = i; tz > ts; d <= ts; i between k and 300; k in (i, 2); i in (1, 2, null)
     s is distinct from u; not ok or i > 3; lower(s) like '%e%'; length(s) is null; ok is not true
     p.x + 1; upper(p."in".s); p is null; m['a']; map_extract(m, 'GET')[1]; m[u]; cardinality(m)
+    s[1]; s[3]; list_contains(map_keys(m), 'a'); u in map_keys(m); list_has_all(l, ['a', 'é'])
+    l @> ['a']; j ->> '/a'; j ->> '/zz/a'; tz - interval '3 days 1 hour'
     map_contains(m, 'é'); l[1]; l[-1]; l[k]; len(l); list_contains(l, 'a'); u in l
     map_contains(m, u)
     list_has_any(l, ['a', 'é'])

@@ -126,7 +126,7 @@ def test_a_large_stream_is_not_the_side_that_a_join_holds(tables, monkeypatch):
     monkeypatch.setattr(fetching, "MAX_HELD_BYTES", 0)
     plans, run = [], streams.Database.run_rewritten
 
-    def recording(database, query, streams):
+    def recording(database, query, streams, exports):
         (plan,) = run(database, f"explain (format json) {query}", streams)
         plans.extend(json.loads(plan[1][0].as_py()))
         return run(database, query, streams)
