@@ -87,6 +87,7 @@ def _decoded(data: bytes) -> str:
 def _open_tables(query: str, aliases: tuple[str, ...]) -> tuple[dict[str, Any], Catalog | None]:
     """Return the table for each name that stands for a TABLE, and a catalog for the others."""
     from lakehouse_offload.engines.duckdb.names import is_listing, table_names
+    from lakehouse_offload.engines.duckdb.statements import split
 
     tables = {}
     for alias in aliases:
@@ -100,7 +101,8 @@ def _open_tables(query: str, aliases: tuple[str, ...]) -> tuple[dict[str, Any], 
             with nullcontext() if name in certain else suppress(InvalidInputError):
                 tables[name] = open_table(name)
     given = {name.lower() for name in tables}
-    if is_listing(query) or any(n.isidentifier() and n.lower() not in given for n in certain):
+    is_bare = any(name.isidentifier() and name.lower() not in given for name in certain)
+    if is_bare or is_listing(query) or any(one.words[0] == "use" for one in split(query)[:1]):
         with suppress(InvalidInputError):  # None is configured.
             return tables, open_catalog()
     return tables, None

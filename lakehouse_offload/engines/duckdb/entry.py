@@ -67,15 +67,16 @@ def run(
     """Return a table, or a reader if `streams`. `explain` is as `split_explain` gives it."""
     asked, text = split_explain(query)
     from lakehouse_offload.engines.duckdb.explaining import explanation
-    from lakehouse_offload.engines.duckdb.names import catalog_tables, listed_tables
+    from lakehouse_offload.engines.duckdb.names import catalog_tables, listed_tables, split_use
     from lakehouse_offload.engines.duckdb.query import Query
 
     explain = "analyze" if asked == "analyze" else explain or asked
+    used, text = split_use(text, catalog) if catalog else ((), text)
     if explain:
         _check_explainable(text)
-    if catalog and (rows := listed_tables(text, catalog, tables)) is not None:
+    if catalog and (rows := listed_tables(text, catalog, tables, used)) is not None:
         return rows.to_reader() if streams else rows
-    found = catalog_tables(text, catalog, tables) if catalog else {}
+    found = catalog_tables(text, catalog, tables, used) if catalog else {}
     work = Query(text, named_tables({**tables, **found}), params, explain == "plan", exports)
     if explain is None:
         return work.reader() if streams else work.run().rows

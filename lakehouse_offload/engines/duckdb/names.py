@@ -17,7 +17,8 @@ from lakehouse_offload.engines.duckdb.shapes import nodes_in
 from lakehouse_offload.engines.duckdb.statements import split
 from lakehouse_offload.errors import InvalidInputError
 
-_BEFORE_A_TABLE = {"from", "join", "pivot", "unpivot", "copy", "using"}
+_Namespace = tuple[str, ...]
+_BEFORE_A_TABLE = {"from", "join", "pivot", "unpivot", "copy", "using", "into", "update"}
 _CREATED = re.compile(r"create (?:\w+ ){0,3}?(?:table|view) (?:if not exists )?(\S+)", re.I)
 
 
@@ -37,10 +38,24 @@ def table_names(query: str) -> tuple[list[str], list[str]]:
     return certain, [name for name in possible if name.lower() not in own | ctes]
 
 
-def catalog_tables(query: str, catalog: Catalog, given: Collection[str]) -> dict[str, Table]:
+def split_use(query: str, catalog: Catalog) -> tuple[_Namespace, str]:
+    """Return the catalog's namespace that a text starts by using, if any, and the rest of it."""
+    statements = split(query)
+    if len(statements) > 1 and statements[0].words[0] == "use":
+        name = _spaced(statements[0].text).lower().removeprefix("use ")
+        for namespace in _namespaces(catalog, ()):
+            if name in _spellings(catalog, namespace)[1:]:
+                return namespace, ";".join(statement.text for statement in statements[1:])
+    return (), query
+
+
+def catalog_tables(
+    query: str, catalog: Catalog, given: Collection[str], used: _Namespace
+) -> dict[str, Table]:
     """Load the tables that a text names, other than the `given` ones.
 
-    As in SQL, case does not matter. A name needs no namespace if only one has such a table.
+    As in SQL, case does not matter. A name needs no namespace if the `used` one, or only one, has
+    such a table.
     """
     certain, possible = table_names(query)
     tables, seen = {}, {name.lower() for name in given}
@@ -55,6 +70,7 @@ def catalog_tables(query: str, catalog: Catalog, given: Collection[str]) -> dict
                 continue
         listed = list(_identifiers(catalog, ())) if listed is None else listed
         found = [one for one in listed if name.lower() in _spellings(catalog, one)]
+        found = [one for one in found if one[:-1] == used] or found
         if len(found) > 1:
             choices = " or ".join(".".join(one) for one in found)
             raise InvalidInputError(f"{name!r} is ambiguous: write {choices}")
@@ -63,33 +79,41 @@ def catalog_tables(query: str, catalog: Catalog, given: Collection[str]) -> dict
     return tables
 
 
-def listed_tables(query: str, catalog: Catalog, given: Collection[str]) -> pa.Table | None:
+def listed_tables(
+    query: str, catalog: Catalog, given: Collection[str], used: _Namespace
+) -> pa.Table | None:
     """Answer SHOW TABLES, with or without FROM a namespace. Return None for any other text."""
     if not is_listing(query):
         return None
-    words = _spaced(query).strip("; ").split(" ", 3)
-    namespace = tuple(words[3].split(".")) if len(words) == 4 else ()
+    words = _spaced(split(query)[-1].text).split(" ", 3)
+    namespace = tuple(words[3].split(".")) if len(words) == 4 else used
     try:
         names = [".".join(one[len(namespace) :]) for one in _identifiers(catalog, namespace)]
     except NoSuchNamespaceError as error:
         raise InvalidInputError(f"the catalog has no namespace {words[3]!r}") from error
-    names += [] if namespace else given
+    names += [] if len(words) == 4 else given
     return pa.table({"name": pa.array(sorted(set(names)), pa.string())})
 
 
 def is_listing(query: str) -> bool:
-    match [statement.words for statement in split(query)]:
+    statements = [statement.words for statement in split(query)]
+    match statements[-1:]:
         case [("show", "tables") | ("show", "all", "tables") | ("show", "tables", "from", _, *_)]:
-            return True
+            return all(words[0] in ("set", "reset") for words in statements[:-1])
     return False
 
 
-def _identifiers(catalog: Catalog, namespace: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+def _identifiers(catalog: Catalog, namespace: _Namespace) -> Iterator[tuple[str, ...]]:
+    for one in _namespaces(catalog, namespace):
+        yield from catalog.list_tables(one)
+
+
+def _namespaces(catalog: Catalog, namespace: _Namespace) -> Iterator[_Namespace]:
     if namespace:
-        yield from catalog.list_tables(namespace)
+        yield namespace
     for inner in catalog.list_namespaces(namespace):
         if len(inner) > len(namespace):
-            yield from _identifiers(catalog, inner)
+            yield from _namespaces(catalog, inner)
 
 
 def _spellings(catalog: Catalog, identifier: tuple[str, ...]) -> list[str]:

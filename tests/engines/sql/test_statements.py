@@ -130,10 +130,17 @@ def test_catalog(tmp_path):
     assert first_column("select count(*) from t", t=rows[:1]) == [1]
     assert first_column("create table t as from a.u where id = 2; from t") == [2]
     assert first_column("with t as (from t where id = 2) from t") == [2]
+    assert first_column("set threads = 1; show tables") == ["a.b.u", "a.t", "a.u"]
+    assert first_column("USE a.B; show tables") == ["u"]
+    catalog.load_table("a.b.u").append(rows)
+    assert first_column("use a.b; select count(*) from u, t") == [8]
+    assert first_column("use c.a; select count(*) from u") == [2]
     assert first_column("describe a.t") == ["id"]
     for query, message in [
         ("from u", "a.u or a.b.u"),
         ("from a.z", "z"),
+        ("use z; from t", "z"),
+        ("insert into a.t values (3)", "not a.? table"),
         ("show tables from z", "z"),
     ]:
         with pytest.raises(lo.InvalidInputError, match=message):
