@@ -55,7 +55,8 @@ def _rows(number, count=_SMALL_FILE_ROWS):
 
 
 def _ingest(lake, appends):
-    table, written = lake.create(_rows(0)), 0
+    # With Spark's interval, loading a Delta table does not take most of this section's time.
+    table, written = lake.create(_rows(0), properties={"delta.checkpointInterval": "10"}), 0
     for number in range(1, appends + 1):
         written += lo.maintain(table).bytes_written
         if number < appends:
