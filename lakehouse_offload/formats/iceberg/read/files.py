@@ -30,7 +30,7 @@ def open_location(io: FileIO, location: str) -> StoredFile:
         if filesystem := _fsspec_filesystem(file):
             if isinstance(filesystem, LocalFileSystem):
                 return LocalFile(location, filesystem._strip_protocol(file.location))
-            signer = partial(sign_by_properties, io.properties, file.location)
+            signer = partial(sign_by_properties, getattr(io, "properties", {}), file.location)
             return _FsspecFile(location, filesystem, file.location, signer)
         stream = file.open()
         if isinstance(stream, streams.BufferedReader) and isinstance(stream.raw, streams.FileIO):
