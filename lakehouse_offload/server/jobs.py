@@ -69,6 +69,7 @@ class Jobs:
         self._file = self._opened(self._scan)
         groups = self._file.row_groups(Recorder([self._profile]))
         self._groups = {group.index: group for group in groups}
+        self.size_bytes = len(body) + self._file.route.parquet.native.memory_bytes
 
     def plan(self, may_decline: bool, may_count: bool) -> tuple[Fields, bytes]:
         """Account for the row groups that statistics settle, and divide the others into jobs."""

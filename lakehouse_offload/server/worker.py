@@ -22,6 +22,8 @@ from lakehouse_offload.server.jobs import Jobs
 
 _JOB_CPU_SECONDS = 30
 _REMEMBERED_REQUESTS = 4
+# A larger request counts as several, so that the next caller's job has the memory to itself.
+_USUAL_REQUEST_BYTES = 8 << 20
 
 
 def main(memory_mb: int) -> None:
@@ -30,7 +32,7 @@ def main(memory_mb: int) -> None:
     # This bounds each file of the cache that it is given to fill.
     resource.setrlimit(resource.RLIMIT_FSIZE, (memory_mb << 20, memory_mb << 20))
     _native.confine(memory_mb)
-    requests: LRUCache[tuple[int, bool], Jobs] = LRUCache(_REMEMBERED_REQUESTS)
+    requests: LRUCache[tuple[int, bool], Jobs] = LRUCache(_REMEMBERED_REQUESTS, _weight)
     while True:
         job, body, _ = channel.receive()
         signal.setitimer(signal.ITIMER_PROF, _JOB_CPU_SECONDS)
@@ -42,6 +44,10 @@ def main(memory_mb: int) -> None:
         except Exception as error:
             fields, body = {"error": type(error).__name__, "detail": f"{error!s:.300}"}, b""
         channel.send(fields | {"cpu_seconds": time.process_time() - started}, body)
+
+
+def _weight(jobs: Jobs) -> int:
+    return min(jobs.size_bytes // _USUAL_REQUEST_BYTES + 1, _REMEMBERED_REQUESTS)
 
 
 def _run(
