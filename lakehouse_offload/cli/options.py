@@ -84,9 +84,12 @@ def connection_options(command: Command) -> Command:
     return command
 
 
-def duration(_: click.Context, __: click.Parameter, text: str | None) -> timedelta | None:
+def duration(_: click.Context, option: click.Parameter, text: str | None) -> timedelta | None:
     if text is None:
         return None
+    # Six months of history taken for six minutes would be gone for good.
+    if option.name in ("older_than", "expire") and re.fullmatch(r"[\d.\s]+M\s*", text):
+        raise click.BadParameter("M could be minutes or months; write it as 90min or 180d")
     match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)\s*([a-z]*)", text.strip().lower())
     if match and (match[2] or not float(match[1])):  # Only zero means the same in every unit.
         for unit in _UNITS:

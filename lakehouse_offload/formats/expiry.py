@@ -4,16 +4,18 @@ import os
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from urllib.parse import unquote
 
+from lakehouse_offload.writing.local_outputs import local_path
+
 Progress = Callable[[int, int], None]
 
-_LOCAL = re.compile(r"^file:(//(localhost)?(?=/))?", re.IGNORECASE)
 _REMOTE = re.compile(r"([a-z][a-z0-9+.-]*):/+(.*)", re.IGNORECASE | re.DOTALL)
 _DELETES_AT_ONCE = 8
+_DELETES_PER_LOOK = 64
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Expiry(ABC):
     """The ids of Iceberg snapshots, or the numbers of Delta versions."""
     refs: Sequence[str] = ()
     files: Sequence[ExpiredFile] = ()
-    files_outside: int = 0
+    outside: Collection[str] = ()
     """Files that nothing needs any more, but that lie outside the table's folders, and stay."""
     kept_bytes: int = 0
     """Of the data, delete and change-feed files that stay, live ones included."""
@@ -79,7 +81,7 @@ class NeededFiles:
 
 def canonical(location: str) -> str:
     """Return one spelling for a location: without links, `..`, or an alias of its scheme."""
-    path = _LOCAL.sub("", location)
+    path = local_path(location)
     if remote := _REMOTE.fullmatch(path):
         scheme = re.sub("^s3[an]$", "s3", remote[1].lower())
         return f"{scheme}://{posixpath.normpath(remote[2])}"
@@ -90,12 +92,22 @@ def _readings(location: str) -> set[str]:
     return set(map(canonical, {location, unquote(location)}))
 
 
-def delete_all(
-    files: Sequence[ExpiredFile], delete: Callable[[str], None], progress: Progress
-) -> None:
+def delete_unneeded(
+    files: Sequence[ExpiredFile],
+    needed_now: Callable[[], Container[str]],
+    delete: Callable[[str], None],
+    progress: Progress,
+) -> list[ExpiredFile]:
+    """Return the files deleted. It can take long, so `needed_now` is asked again and again."""
+    deleted: list[ExpiredFile] = []
     pool = ThreadPoolExecutor(_DELETES_AT_ONCE)
     try:
-        for done, _ in enumerate(pool.map(delete, (file.location for file in files)), start=1):
-            progress(done, len(files))
+        for start in range(0, len(files), _DELETES_PER_LOOK):
+            batch, needed = files[start : start + _DELETES_PER_LOOK], needed_now()
+            unneeded = [file for file in batch if file.location not in needed]
+            list(pool.map(delete, (file.location for file in unneeded)))
+            deleted += unneeded
+            progress(start + len(batch), len(files))
     finally:
         pool.shutdown(cancel_futures=True)
+    return deleted

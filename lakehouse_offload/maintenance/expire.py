@@ -63,18 +63,21 @@ def expire(
         copies += (ExpiredFile("copy", copy.location, copy.size_bytes) for copy in stale)
         if not operations.names_version:
             operations.refresh()
-        _log.info("%s: deleted %d files", operations.name, len(expiry.files) + len(copies))
-    elif source.settings.pool and expiry.files:
-        store, doomed = CopyStore(source.settings), {canonical(f.location) for f in expiry.files}
-        copies += (
-            ExpiredFile("copy", claim.location, sum(store.part_sizes(claim.key)))
-            for claim in store.claims(source.root)
-            if canonical(claim.location) in doomed
-        )
+    # A file outside the table stays, so nothing but the plan tells that its copy may go.
+    unused = [*expiry.outside, *(file.location for file in expiry.files if not delete)]
+    if source.settings.pool and unused:
+        store, doomed = CopyStore(source.settings), set(map(canonical, unused))
+        for claim in store.claims(source.root):
+            if canonical(claim.location) in doomed:
+                copies.append(ExpiredFile("copy", claim.location, sum(store.part_sizes(claim.key))))
+                if delete:
+                    store.release(source.root, claim.key)
     files = [*expiry.files, *copies]
+    if delete:
+        _log.info("%s: deleted %d files", operations.name, len(files))
     size = sum(file.size_bytes for file in files)
     dropped = list(expiry.snapshots), list(expiry.refs)
-    return ExpireReport(operations.name, delete, *dropped, files, size, expiry.files_outside)
+    return ExpireReport(operations.name, delete, *dropped, files, size, len(expiry.outside))
 
 
 def changeable(table: Any, doing: str) -> LiveTableOperations:

@@ -81,7 +81,7 @@ def _tier(peers: list[FileTask]) -> list[FileTask]:
     peers = sorted(peers, key=weights.__getitem__)
     totals = itertools.accumulate(weights[task] for task in peers)
     ends = (n for n, total in enumerate(totals, 1) if total >= _GROWTH * weights[peers[n - 1]])
-    return peers[: max(ends, default=0)]
+    return peers[: max((n for n in ends if n > 1), default=0)]  # One empty file makes no merge.
 
 
 def _has_many_deletes(task: FileTask) -> bool:

@@ -18,7 +18,8 @@ from lakehouse_offload.writing.output_store import (
     UnwritableError,
 )
 
-_SCHEME = re.compile(r"^file:(//(localhost)?(?=/))?", re.IGNORECASE)
+# As in pyiceberg, which must find the file again, `file://lake/t` is relative.
+_SCHEME = re.compile(r"^file:(//(localhost(?=/))?)?", re.IGNORECASE)
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.ENOSPC, errno.EDQUOT)
 
 
@@ -37,7 +38,7 @@ class LocalStore(OutputStore):
 
     def object_bytes(self, location: str) -> int:
         # A folder shows a layout only if it has its own; a new file takes the nearest one.
-        path = Path(_path(location)).resolve()
+        path = Path(local_path(location)).resolve()
         grids = (_grid(folder, "ceph.dir.layout") for folder in (path, *path.parents))
         return next(filter(None, grids), DEFAULT_OBJECT_BYTES)
 
@@ -45,7 +46,7 @@ class LocalStore(OutputStore):
         return _LocalOutput(location, self._unsynced)
 
     def create_if_absent(self, location: str, data: bytes) -> bool:
-        path = Path(_path(location))
+        path = Path(local_path(location))
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
         with self.create(str(draft)) as output:
             output.write(data)
@@ -65,12 +66,12 @@ class LocalStore(OutputStore):
 
     def delete(self, location: str) -> None:
         with _failing("delete", location):
-            Path(_path(location)).unlink(missing_ok=True)
+            Path(local_path(location)).unlink(missing_ok=True)
 
     def list_files(self, folder: str) -> Iterator[ListedFile]:
         with _failing("list", folder):
             try:
-                entries = list(os.scandir(_path(folder)))
+                entries = list(os.scandir(local_path(folder)))
             except FileNotFoundError:
                 return
             for entry in entries:
@@ -91,7 +92,7 @@ class LocalStore(OutputStore):
 
 class _LocalOutput(OutputFile):
     def __init__(self, location: str, unsynced: set[str] | None) -> None:
-        self._path, self._unsynced = _path(location), unsynced
+        self._path, self._unsynced = local_path(location), unsynced
         with _failing("write", location):
             self._changed_folders = _make_folder(os.path.dirname(self._path) or os.curdir)
             self._file = open(self._path, "xb", buffering=0)  # noqa: SIM115
@@ -120,7 +121,7 @@ class _LocalOutput(OutputFile):
             Path(self._path).unlink(missing_ok=True)
 
 
-def _path(location: str) -> str:
+def local_path(location: str) -> str:
     """Return text, since `pathlib` costs a small file a tenth of its time."""
     return _SCHEME.sub("", location)
 

@@ -83,6 +83,7 @@ def test_sigterm_cleans_up(lake, monkeypatch):
     [
         (["restripe", "--sort-by", "nope"], "unknown column 'nope'"),
         (["restripe", "--where", "id >"], "Error: "),
+        (["expire", "--older-than", "6M", "--delete"], "minutes or months"),
         (["gc", "--grace", "5"], "a number and a unit"),
         (["gc", "--grace", "2 months"], "a number and a unit"),
     ],

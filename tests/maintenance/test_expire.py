@@ -18,7 +18,7 @@ from lakehouse_offload.formats.tables import operations_of
 from lakehouse_offload.writing.local_outputs import LocalStore
 from lakehouse_offload.writing.runs import Run
 from tests.delta.builder import TableBuilder
-from tests.lakes import numbered
+from tests.lakes import IcebergLake, numbered
 
 NOW = timedelta()
 
@@ -230,6 +230,36 @@ def test_files_outside_the_table_stay(iceberg):
     lo.restripe(table)
     assert expire(table).files_outside == 3
     assert len(os.listdir(outside)) == 3
+
+
+def test_the_copy_of_a_file_outside_goes(iceberg, cluster):
+    table = iceberg.create(numbered(0, 1).slice(1))
+    pq.write_table(numbered(0, 3), path := f"{iceberg.location}-raw.parquet")
+    table.add_files([path])
+    lo.copy_to_pool(iceberg.offloaded(**cluster.properties))
+    iceberg.delete("id = 1")
+    table = iceberg.offloaded(**cluster.properties)
+    for report in lo.expire(table, NOW), expire(table):
+        assert [file.location for file in report.files if file.kind == "copy"] == [path]
+    assert not lo.gc(table, grace=NOW).leftovers
+    assert os.path.exists(path)
+
+
+@pytest.mark.parametrize("location", ["t", "file:t", "file://t", "file://./t"])
+def test_a_relative_location(tmp_path, monkeypatch, location):
+    monkeypatch.chdir(tmp_path)
+    lake = IcebergLake(tmp_path, location)
+    expire(with_history(lake))
+    assert lake.ids() == list(range(9))
+    assert len(list(tmp_path.rglob("*.parquet"))) == 1
+
+
+def test_an_iceberg_table_in_a_delta_tables_folder(delta, iceberg):
+    table = delta.create(numbered(0, 3))
+    iceberg.create(numbered(3, 6))
+    for path in delta.all_files():
+        os.utime(path, (0, 0))
+    assert not expire(table).files
 
 
 def test_delta_vectors_and_spellings(delta):

@@ -23,7 +23,7 @@ from lakehouse_offload.formats.expiry import (
     Progress,
     Retention,
     canonical,
-    delete_all,
+    delete_unneeded,
 )
 from lakehouse_offload.settings import Settings
 from lakehouse_offload.writing.outputs import ListedFile
@@ -42,7 +42,8 @@ _UNIT_MS = {
 _TERM = rf"\s*(\d+)\s*({'|'.join(_UNIT_MS)})s?"
 _LOG_FILE = re.compile(r"_delta_log/(\d{20})\.(json|checkpoint\..+)")
 _TABLE_FILE = re.compile(r".+\.parquet|deletion_vector_.+\.bin")
-_OTHER_TABLE = re.compile(r"(.+?/)(_delta_log/.+|metadata/[^/]+\.metadata\.json)")
+_ICEBERG_METADATA = re.compile(r"metadata/[^/]+\.metadata\.json(\.gz)?")
+_OTHER_TABLE = re.compile(rf"(.+?/)(_delta_log/.+|{_ICEBERG_METADATA.pattern})")
 
 
 class DeltaExpiry(Expiry):
@@ -75,21 +76,24 @@ class DeltaExpiry(Expiry):
         self._cleans &= any(v < self._oldest and at <= now_ms - log_ms for v, at in commits.items())
 
         self._needed = NeededFiles([root], self._live_locations())
-        self._seen = self._oldest
-        self._add_later_commits(self._source.version)
+        self._seen, self._latest = self._oldest, self._source.version
+        self._needed_now()
         actions = file_actions(self._store, ("add", "remove", "cdc"), self._oldest)
         logged = set(map(canonical, set(self._locations(actions))))
-        self.files_outside = sum(
-            not self._needed.is_inside(at) and at not in self._needed for at in logged
-        )
+        self.outside = [
+            at for at in logged if not (self._needed.is_inside(at) or at in self._needed)
+        ]
         # A file that the log does not name may belong to a write under way.
         stray_ms = now_ms - max(age_ms, usual_ms, _DAY_MS)
         others = tuple(m[1] for path in listed if (m := _OTHER_TABLE.fullmatch(path)))
+        is_shared = any(map(_ICEBERG_METADATA.fullmatch, listed))
         files = []
         for path, file in listed.items():
-            is_stray = _is_table_file(path) and not path.startswith(others)
+            is_stray = _is_table_file(path) and not is_shared
             if file.location in self._needed:
                 self.kept_bytes += file.size
+            elif path.startswith(others):
+                continue
             elif (canonical(file.location) in logged and not path.startswith("_delta_log/")) or (
                 is_stray and file.modified * 1000 <= stray_ms
             ):
@@ -99,9 +103,8 @@ class DeltaExpiry(Expiry):
 
     def carry_out(self, progress: Progress) -> None:
         with reading_log(self._source.name):
-            self._add_later_commits(host.latest_version(self._table))  # A restore re-adds files.
-        self.files = [file for file in self.files if file.location not in self._needed]
-        delete_all(self.files, self._output.delete, progress)
+            self._latest = host.latest_version(self._table)
+        self.files = delete_unneeded(self.files, self._needed_now, self._output.delete, progress)
         # Last, because until the files are gone the log is the record of them.
         if self._cleans:
             with reading_log(self._source.name):
@@ -126,12 +129,14 @@ class DeltaExpiry(Expiry):
             paths = [task.log_path for task in source.tasks()]
             yield from self._locations(live_adds(self._store, self._oldest, paths).values())
 
-    def _add_later_commits(self, latest: int) -> None:
-        for version in range(self._seen + 1, latest + 1):
-            if (actions := commit_actions(self._store, version)) is None:
-                raise UnreadableError(f"the log of {self._source.name} lacks version {version}")
+    def _needed_now(self) -> NeededFiles:
+        """Read on to the end of the log, where a restore may have brought old files back."""
+        while (actions := commit_actions(self._store, self._seen + 1)) is not None:
             self._needed.update(self._locations([*actions.get("add", ()), *actions.get("cdc", ())]))
-            self._seen = version
+            self._seen += 1
+        if self._seen < self._latest:
+            raise UnreadableError(f"the log of {self._source.name} lacks version {self._seen + 1}")
+        return self._needed
 
     def _locations(self, actions: Iterable[Action]) -> Iterator[str]:
         for action in actions:

@@ -24,7 +24,7 @@ from lakehouse_offload.formats.expiry import (
     NeededFiles,
     Progress,
     Retention,
-    delete_all,
+    delete_unneeded,
 )
 from lakehouse_offload.formats.iceberg.read.files import read_location
 from lakehouse_offload.formats.iceberg.read.manifests import live_entries, manifests_of
@@ -73,18 +73,17 @@ class IcebergExpiry(Expiry):
 
     def carry_out(self, progress: Progress) -> None:
         for _ in commit_attempts(self._name):
-            try:
-                self._commit()
+            if self._commit():
                 break
-            except ConflictError:
-                self._plan()
+            self._plan()
         if not self._records:
             return
         # Whatever happened since the plan, the table as it is now has the last word.
         snapshots, refs = self.snapshots, self.refs
         self._plan(drops=False)
         self.snapshots, self.refs = snapshots, refs
-        delete_all(self.files, self._delete, progress)
+        # Unlike a Delta restore, a rollback can reach only the snapshots that are left.
+        delete_unneeded(self.files, tuple, self._delete, progress)
         present = _snapshot_ids(self._table.metadata)
         for record in self._records:
             if present.isdisjoint(record.snapshots):  # Or else its commit may be yet to come.
@@ -122,7 +121,7 @@ class IcebergExpiry(Expiry):
         files = [file for at, file in unused.items() if at not in kept and at not in needed]
         self.files = [file for file in files if needed.is_inside(file.location)]
         if drops:
-            self.files_outside = len(files) - len(self.files)
+            self.outside = [file.location for file in files if not needed.is_inside(file.location)]
 
     def _files_of(self, ids: set[int], may_be_gone: bool = False) -> dict[str, ExpiredFile]:
         metadata, io = self._table.metadata, self._table.io
@@ -148,9 +147,10 @@ class IcebergExpiry(Expiry):
                 files.append(ExpiredFile("manifest", location, manifest.manifest_length))
         return {file.location: file for file in files}
 
-    def _commit(self) -> None:
+    def _commit(self) -> bool:
+        """Drop the snapshots. False means that the table has changed and needs another plan."""
         if not (self.snapshots or self.refs):
-            return
+            return True
         metadata, dropped = self._table.metadata, set(self.snapshots)
         record = _Record(f"{self._folder}/{uuid.uuid4().hex}.json", [*dropped], [*self.files])
         fields = {
@@ -161,6 +161,30 @@ class IcebergExpiry(Expiry):
         }
         with self._store(record.location).create(record.location) as output:
             output.write(json.dumps(fields).encode())
+        # The record stays after a conflict too, which may answer a request that was sent twice.
+        self._records.append(record)
+        for _ in commit_attempts(self._name):
+            latest = reloaded(self._table)
+            if not self._holds_for(latest.metadata):
+                break
+            with suppress(ConflictError):
+                Commit(latest).send(self._updates(latest.metadata))
+                return True
+        return False
+
+    def _holds_for(self, latest: TableMetadata) -> bool:
+        """Planning is slow, so a plan must outlast the ordinary commits of a busy table."""
+        planned = self._table.metadata
+        snapshots, refs = expired(latest, self._retention)
+        return (
+            latest.properties == planned.properties
+            and _snapshot_ids(planned) <= _snapshot_ids(latest)
+            and set(self.snapshots) <= set(snapshots)
+            and set(self.refs) <= set(refs)
+        )
+
+    def _updates(self, metadata: TableMetadata) -> Updates:
+        dropped = set(self.snapshots)
         updates: list[update.TableUpdate] = [
             *(update.RemoveSnapshotRefUpdate(ref_name=name) for name in self.refs),  # type: ignore[call-arg]
             *(
@@ -170,16 +194,14 @@ class IcebergExpiry(Expiry):
             ),
         ]
         if dropped:
-            updates.append(update.RemoveSnapshotsUpdate(snapshot_ids=record.snapshots))  # type: ignore[call-arg]
+            updates.append(update.RemoveSnapshotsUpdate(snapshot_ids=[*self.snapshots]))  # type: ignore[call-arg]
         same = _AssertSameHistory(uuid=metadata.table_uuid)
         same._planned = metadata
         heads = (
             update.AssertRefSnapshotId(ref=name, snapshot_id=ref.snapshot_id)  # type: ignore[call-arg]
             for name, ref in metadata.refs.items()
         )
-        self._records.append(record)
-        # The record stays after a conflict too, which may answer a request that was sent twice.
-        Commit(self._table).send(Updates(updates, [same, *heads]))
+        return Updates(updates, [same, *heads])
 
     def _read_records(self) -> Iterable[_Record]:
         for file in self._store(self._folder).list_files(self._folder):

@@ -49,10 +49,14 @@ def expired(metadata: TableMetadata, retention: Retention) -> tuple[list[int], l
     cutoff_ms = now_ms - age_ms
     # Snapshots on no branch are staged for a later commit, or were rolled back.
     kept.update(n for n in by_id.keys() - on_branches if by_id[n].timestamp_ms > cutoff_ms)
+    # A rollback, or the publishing of a branch, puts an old snapshot in the current one's place.
+    main = metadata.refs.get(MAIN_BRANCH)
+    main_cutoff_ms = now_ms - ((main and main.max_snapshot_age_ms) or age_ms)
     kept.update(
         entry.snapshot_id
         for entry, following in pairwise(metadata.snapshot_log)
-        if following.timestamp_ms > cutoff_ms and entry.snapshot_id not in on_branches
+        if following.timestamp_ms
+        > (main_cutoff_ms if entry.snapshot_id in on_branches else cutoff_ms)
     )
     # Clocks differ between writers, so "later" goes by time and by sequence number.
     for held in retention.held:
