@@ -126,6 +126,8 @@ class PastCommit:
     after. None for a flush, and for a commit that says that it changed no row."""
     is_lost: bool = False
     """If so, nothing is known of it and of those before it, except that they are no later."""
+    may_be_step: bool = False
+    """It may be only a step of the next commit's transaction: the history no longer tells."""
 
 
 class History(Protocol):

@@ -146,6 +146,7 @@ def _after(
     commits = [c for c in commits if oldest_ms and c.time_ms > oldest_ms + CONCURRENT_MS]
     key = key_columns(committed.definition, committed.source)
     is_pending = keys_of(key, written_ms).predicate() if commits else TRUE
+    doubted = {}
     for commit in commits:
         before, after = _changed_rows(committed, commit, key, is_pending)
         for found in before.keys() | after.keys():
@@ -154,6 +155,11 @@ def _after(
                 rows[found] = rows[found] - (old - new) + (new - old)
             elif old != new and 0 < written_ms[found] < commit.time_ms - CONCURRENT_MS:
                 rows[found] = new - old
+                if commit.may_be_step:
+                    doubted[found] = old
+    # In one transaction, a row that is deleted and written back was only copied.
+    if any(old and rows[found] == old for found, old in doubted.items()):
+        raise undecided(committed, "has lost the history that would show if rows were only copied")
     return {found: Overruled(written_ms[found], (*rows[found].elements(),)) for found in rows}
 
 

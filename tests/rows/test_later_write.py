@@ -119,6 +119,23 @@ def test_an_overwrite_counts_only_for_the_rows_that_it_changes(lake, rows, concu
     assert_everywhere(lake, rows, wanted | {1: row(1, "ours")})
 
 
+@pytest.mark.parametrize("lake", ["iceberg"], indirect=True)
+def test_an_overwrite_that_the_metadata_log_no_longer_reaches(lake, rows, concurrent_for):
+    concurrent_for(0)
+    rows.update({"id": 1}, {"text": "ours"})
+    table = lake.open()
+    table.transaction().set_properties(
+        {"write.metadata.previous-versions-max": "1"}
+    ).commit_transaction()
+    table.overwrite(numbered(0, 30))
+    for key in (30, 31):
+        table.append(numbered(key, key + 1))
+    with pytest.raises(lo.ConflictError, match="only copied"):
+        current(lake)
+    lo.resolve_rows(lake.offloaded(), keep=True)
+    assert_everywhere(lake, rows, by_id(numbered(0, 32)) | {1: row(1, "ours")})
+
+
 def test_a_row_that_is_deleted_and_then_appended_as_it_was(lake, rows, concurrent_for):
     concurrent_for(0)
     rows.update({"id": 1}, {"text": "ours"})

@@ -81,6 +81,7 @@ class IcebergHistory:
                 raise UnreadableError(f"the parent of snapshot {steps[-1].snapshot_id} has expired")
             return self._differing_files(base, steps[0], predicate)
 
+        may_be_step = False
         while snapshot:
             # A transaction, or a branch that is published, makes one commit of several snapshots.
             steps, base = [snapshot], parent_of(snapshot)
@@ -92,7 +93,8 @@ class IcebergHistory:
             time_ms = max(
                 snapshot.timestamp_ms, ancestry.current_since.get(snapshot.snapshot_id, 0)
             )
-            yield PastCommit(snapshot.snapshot_id, time_ms, files)
+            yield PastCommit(snapshot.snapshot_id, time_ms, files, may_be_step=may_be_step)
+            may_be_step = bool(base and self._was_never_current(base, steps[-1], ancestry) is None)
             if base is None:
                 lost = ancestry.parent_id(snapshot.snapshot_id)
                 if lost not in self.definition.enabled_at[1:2]:
@@ -127,21 +129,21 @@ class IcebergHistory:
 
     def _was_never_current(
         self, snapshot: Snapshot, child: Snapshot, ancestry: "_Ancestry"
-    ) -> bool:
-        """False where the table's logs no longer reach that far back."""
+    ) -> bool | None:
+        """None where the table's logs no longer reach that far back."""
         if self._is_flush(snapshot) or self._is_flush(child):
             return False
         if snapshot.snapshot_id not in ancestry.current_since:
-            return any(ms < snapshot.timestamp_ms for ms in ancestry.current_since.values())
+            return any(ms < snapshot.timestamp_ms for ms in ancestry.current_since.values()) or None
         # pyiceberg logs each step of a transaction, such as the delete that begins an overwrite.
         # Then the last metadata file before the child has another snapshot.
         files = [
             e for e in self.source.metadata.metadata_log if e.timestamp_ms < child.timestamp_ms
         ]
-        if not files or files[-1].timestamp_ms >= snapshot.timestamp_ms:
+        if files and files[-1].timestamp_ms >= snapshot.timestamp_ms:
             return False
-        earlier = self._read_metadata(files[-1].metadata_file)
-        return earlier is not None and earlier.current_snapshot_id != snapshot.snapshot_id
+        earlier = self._read_metadata(files[-1].metadata_file) if files else None
+        return None if earlier is None else earlier.current_snapshot_id != snapshot.snapshot_id
 
     def _appended_files(self, snapshot: Snapshot) -> tuple[Source, Source]:
         added = AppendedSource(self._table_at(snapshot), self._settings, None, None)
