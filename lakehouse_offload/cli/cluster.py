@@ -6,6 +6,8 @@ from pathlib import Path
 import click
 
 from lakehouse_offload.cli.interrupts import always_finish_cleaning_up
+from lakehouse_offload.cli.options import json_option
+from lakehouse_offload.cli.output import print_json, print_report
 from lakehouse_offload.devcluster.cluster import MAX_OSDS, Cluster
 from lakehouse_offload.devcluster.setup import BUCKET, CODED_BUCKET
 
@@ -31,7 +33,8 @@ def cluster() -> None:
     is_flag=True,
     help=f"Also start S3 and a scan server, with the erasure-coded bucket `{CODED_BUCKET}`.",
 )
-def up(directory: Path, osds: int, s3: bool, server: bool) -> None:
+@json_option
+def up(directory: Path, osds: int, s3: bool, server: bool, as_json: bool) -> None:
     """Start an empty cluster in DIR, on loopback, with the object class loaded.
 
     CephFS is mounted at DIR/cephfs; without FUSE, the S3 gateway is started in its place.
@@ -44,6 +47,14 @@ def up(directory: Path, osds: int, s3: bool, server: bool) -> None:
         started = Cluster.start(directory, osds=osds, s3=s3, server=server)
     finally:
         signal.signal(signal.SIGTERM, previous)
+    if as_json:
+        places = {
+            "cephfs": started.cephfs,
+            "properties": started.directory / "properties.json",
+            "client_properties": started.directory / "client.json" if server else None,
+        }
+        print_json([{name: path and str(path) for name, path in places.items()}])
+        return
     click.echo(f"The cluster is ready, with {osds} OSD{'s' if osds > 1 else ''}.")
     click.echo(f"CephFS:      {started.cephfs or 'not mounted, because FUSE is not available'}")
     if endpoint := started.properties.get("s3.endpoint"):
@@ -57,9 +68,11 @@ def up(directory: Path, osds: int, s3: bool, server: bool) -> None:
 
 @cluster.command()
 @_directory
-def down(directory: Path) -> None:
+@json_option
+def down(directory: Path, as_json: bool) -> None:
     """Stop the cluster in DIR and discard the data in it. Its logs stay in DIR/log."""
     stopping = Cluster(directory)
     was_running = bool(stopping.processes())
     stopping.stop()
-    click.echo("The cluster is stopped." if was_running else "The cluster was not running.")
+    text = "The cluster is stopped." if was_running else "The cluster was not running."
+    print_report(as_json, text, was_running=was_running)

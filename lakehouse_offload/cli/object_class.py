@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from lakehouse_offload.cli.output import print_line
+from lakehouse_offload.cli.options import json_option
+from lakehouse_offload.cli.output import print_json, print_line
 from lakehouse_offload.doctor.export import export_class
 
 
@@ -15,9 +16,13 @@ def object_class() -> None:
 
 @object_class.command()
 @click.argument("directory", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
-def export(directory: Path) -> None:
+@json_option
+def export(directory: Path, as_json: bool) -> None:
     """Write the class, its worker and the steps for packages, cephadm and Rook into DIR."""
     steps = export_class(directory)
+    if as_json:
+        print_json([{"folder": str(steps.parent), "steps": str(steps)}])
+        return
     for line in steps.read_text().splitlines():
         print_line(line)
     print_line()

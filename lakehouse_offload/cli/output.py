@@ -56,6 +56,14 @@ def print_json(reports: object) -> None:
     click.echo(json.dumps(reports, indent=2, default=dataclasses.asdict))
 
 
+def print_report(as_json: bool, text: str, **fields: object) -> None:
+    """Print what a command did: as a line, or as the list of reports that other commands give."""
+    if as_json:
+        print_json([fields])
+    else:
+        print_line(text)
+
+
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], right_aligned: Iterable[int] = ()
 ) -> None:

@@ -12,6 +12,7 @@ import click
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lakehouse_offload.cli.options import Command
 from lakehouse_offload.cli.output import (
     counted,
     fitting_columns,
@@ -24,13 +25,12 @@ from lakehouse_offload.model.columns import child_fields, nested_type
 _TABLE_ROWS = 100
 _SLICE_ROWS = 8192
 
-format_option = click.option(
-    "-f",
-    "--format",
-    "style",
-    type=click.Choice(["table", "csv", "json"], case_sensitive=False),
-    help=f"`table` (on a terminal) shows {_TABLE_ROWS} rows; `csv` (piped) and `json` give all.",
-)
+
+def format_option(command: Command) -> Command:
+    text = f"`table` (on a terminal) shows {_TABLE_ROWS} rows; `csv` (piped) and `json` give all."
+    styles = click.Choice(["table", "csv", "json"], case_sensitive=False)
+    short = click.option("--json", "style", flag_value="json", help="Short for --format json.")
+    return click.option("-f", "--format", "style", type=styles, help=text)(short(command))
 
 
 def print_rows(schema: pa.Schema, batches: Iterable[pa.RecordBatch], style: str | None) -> None:

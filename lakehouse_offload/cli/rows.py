@@ -1,13 +1,14 @@
 """`lakehouse-offload rows`: read and change single rows in place."""
 
 import os
+from dataclasses import asdict
 from typing import Any
 
 import click
 import pyarrow.parquet as pq
 
-from lakehouse_offload.cli.options import connection_options
-from lakehouse_offload.cli.output import counted, print_line
+from lakehouse_offload.cli.options import connection_options, json_option
+from lakehouse_offload.cli.output import counted, print_report
 from lakehouse_offload.cli.results import format_option, print_rows
 from lakehouse_offload.cli.row_feeds import apply, flush, flush_summary
 from lakehouse_offload.cli.row_text import parse_assignments
@@ -48,14 +49,18 @@ def rows() -> None:
     show_default=True,
     help="How many row objects to spread keys over. Each holds 8 MiB.",
 )
+@json_option
 @connection_options
-def enable(table: str, key: tuple[str, ...], sequence: str | None, objects: int) -> None:
+def enable(
+    table: str, key: tuple[str, ...], sequence: str | None, objects: int, as_json: bool
+) -> None:
     """Give a table row objects. Its keys must be unique and not null."""
     names = [name.strip() for listed in key for name in listed.split(",") if name.strip()]
     enabled = enable_rows(
         open_table(table), names, sequence=sequence and sequence.strip(), objects=objects
     )
-    print_line(f"{table}: rows are enabled, keyed by {', '.join(enabled.key)}")
+    text = f"{table}: rows are enabled, keyed by {', '.join(enabled.key)}"
+    print_report(as_json, text, table=table, key=list(enabled.key))
 
 
 @rows.command()
@@ -116,11 +121,13 @@ rows.add_command(flush)
 @rows.command()
 @_table
 @click.option("--discard", is_flag=True, help="Lose the pending rows instead of flushing them.")
+@json_option
 @connection_options
-def disable(table: str, discard: bool) -> None:
+def disable(table: str, discard: bool, as_json: bool) -> None:
     """Flush a table, and remove its row objects."""
     report = disable_rows(open_table(table), discard=discard)
-    print_line(f"{table}: {'' if discard else flush_summary(report) + '; '}rows are disabled")
+    text = f"{table}: {'' if discard else flush_summary(report) + '; '}rows are disabled"
+    print_report(as_json, text, table=table, **asdict(report))
 
 
 @rows.command()
@@ -149,29 +156,34 @@ def export(table: str, id: str | None, output: str | None, style: str | None) ->
             pq.write_table(found, file)
     except OSError as error:
         raise InvalidInputError(f"cannot write {output}: {error.strerror or error}") from error
-    print_line(f"{table}: wrote {counted(found.num_rows, 'row')} to {output}")
+    text = f"{table}: wrote {counted(found.num_rows, 'row')} to {output}"
+    print_report(style == "json", text, table=table, rows=found.num_rows, output=output)
 
 
 @rows.command()
 @_table
 @_id
+@json_option
 @connection_options
-def discard(table: str, id: str | None) -> None:
+def discard(table: str, id: str | None, as_json: bool) -> None:
     """Remove for good the rows that `rows export` prints."""
     count = discard_rows(id=id, **_named(table)).rows
-    print_line(f"{table}: discarded {'its rows' if count is None else counted(count, 'row')}")
+    text = f"{table}: discarded {'its rows' if count is None else counted(count, 'row')}"
+    print_report(as_json, text, table=table, rows=count)
 
 
 @rows.command()
 @_table
 @click.option("--keep/--set-aside", default=None, help="What to do with the pending rows.")
+@json_option
 @connection_options
-def resolve(table: str, keep: bool | None) -> None:
+def resolve(table: str, keep: bool | None, as_json: bool) -> None:
     """Say whether pending rows belong to a table that was moved, or has lost its history."""
     if keep is None:
         raise click.UsageError("give --keep or --set-aside")
     resolve_rows(open_table(table), keep=keep)
-    print_line(f"{table}: the pending rows were {'kept' if keep else 'set aside'}")
+    text = f"{table}: the pending rows were {'kept' if keep else 'set aside'}"
+    print_report(as_json, text, table=table, kept=keep)
 
 
 def _named(name: str) -> dict[str, Any]:

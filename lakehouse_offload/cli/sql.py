@@ -70,6 +70,9 @@ def sql(
                 print_rows(reader.schema, reader, style)
         return
     rows = entry.run(text, tables, catalog=catalog, explain=asked)
+    if style == "json":
+        print_rows(rows.schema, rows.to_batches(), style)
+        return
     for title, lines in zip(*rows.to_pydict().values(), strict=True):
         print_line(title)
         for line in lines.strip("\n").split("\n"):

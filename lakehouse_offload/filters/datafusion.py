@@ -17,6 +17,7 @@ from lakehouse_offload.model.columns import child_fields, nested_type
 
 _CHUNK_BYTES = 32 << 20
 _POSITION = "__offload_position"
+_STAGES = re.compile(r"^([\w ]+ error: |Error during planning: )+")
 _PLAIN = deltalake.WriterProperties(
     compression="UNCOMPRESSED",
     default_column_properties=deltalake.ColumnProperties(
@@ -63,8 +64,17 @@ def _matching_positions(condition: str, rows: pa.Table) -> pa.ChunkedArray:
         except OSError:
             raise
         except Exception as error:  # The engine has no narrower base class.
-            cause = re.split(r"\n\s*0: ", str(error))[0]  # A backtrace may follow.
-            raise InvalidInputError(f"cannot evaluate {_brief(condition)}: {cause}") from error
+            message = f"cannot evaluate {_brief(condition)}: {_cause(error)}"
+            raise InvalidInputError(message) from error
+
+
+def _cause(error: Exception) -> str:
+    """Return the engine's innermost reason, without the names of its own parts."""
+    text = re.split(r"\n\s*0: ", str(error))[0]  # A backtrace may follow.
+    text = _STAGES.sub("", text.rpartition("\ncaused by\n")[2])
+    text = text.replace("Expected: an expression, found: )", "a value is missing")
+    text = re.sub(r"\b(Large)?Utf8(View)?\b", "string", text.replace("?table?.", ""))
+    return " ".join(text.split("\n"))
 
 
 def _storable(field: pa.Field) -> pa.Field:

@@ -72,10 +72,10 @@ class NeededFiles:
     def is_inside(self, location: str) -> bool:
         return canonical(location).startswith(self._folders)
 
-    def __contains__(self, location: str) -> bool:
+    def __contains__(self, location: object) -> bool:
         return any(
             path in self._paths or posixpath.basename(path) in self._names_elsewhere
-            for path in _readings(location)
+            for path in _readings(str(location))
         )
 
 

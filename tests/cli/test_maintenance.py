@@ -139,6 +139,23 @@ def test_maintain_and_expire(lake):
     assert run(lake, "maintain", "--every", "0").exit_code == 2
 
 
+def test_maintain_goes_on_until_it_is_stopped(lake, monkeypatch):
+    waits = []
+
+    def append_and_then_stop(seconds):
+        waits.append(seconds)
+        if len(waits) == 2:
+            signal.raise_signal(signal.SIGTERM)
+        for _ in range(3):
+            lake.append(numbered(0, 30))
+
+    monkeypatch.setattr("lakehouse_offload.cli.each_table.sleep", append_and_then_stop)
+    result = run(lake, "maintain", "--every", "10m")
+    first, second = result.stdout.splitlines()
+    assert ("nothing to do" in first, "rewrote 12 files" in second) == (True, True)
+    assert (result.exit_code, [500 < seconds <= 600 for seconds in waits]) == (130, [True, True])
+
+
 def test_tables_and_mistyped_names(tmp_path):
     lake = IcebergLake(tmp_path)
     lake.name = "db.orders"

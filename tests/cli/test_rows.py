@@ -28,7 +28,7 @@ def run(lake, command, *arguments, code=0, name=None):
 
 
 def get(lake, number):
-    return json.loads(run(lake, "rows get", f"id={number}", "-f", "json"))
+    return json.loads(run(lake, "rows get", f"id={number}", "--json"))
 
 
 def test_a_row_from_insert_to_flush(lake):
@@ -47,6 +47,8 @@ def test_a_row_from_insert_to_flush(lake):
     assert "flushed 2 rows and 1 delete, rewriting 1 file" in run(lake, "rows flush")
     assert "nothing was pending; rows are disabled" in run(lake, "rows disable")
     assert lake.ids() == [1, 2, 7]
+    assert json.loads(run(lake, "rows enable", "-k", "id", "--json"))[0]["key"] == ["id"]
+    assert json.loads(run(lake, "rows disable", "--json"))[0]["rows_written"] == 0
 
 
 def test_bad_arguments_then_a_dropped_table(lake, tmp_path):
@@ -77,5 +79,5 @@ def test_bad_arguments_then_a_dropped_table(lake, tmp_path):
     run(lake, "rows export", "-o", f"{tmp_path}/out")
     assert "File exists" in run(lake, "rows export", "-o", f"{tmp_path}/out", code=1)
     assert pq.read_table(tmp_path / "out")["id"].to_pylist() == [2]
-    assert "discarded 1 row" in run(lake, "rows discard")
+    assert json.loads(run(lake, "rows discard", "--json")) == [{"table": lake.name, "rows": 1}]
     run(lake, "gc", "--grace", "0", code=1)

@@ -113,6 +113,8 @@ def test_long_filters_are_pushed(text, expected, dataset):
         (" ", "empty"),
         ("id = 1 adn i = 2", "cannot evaluate"),
         ("id = 1 and", "cannot evaluate"),
+        ("id >", "'id >': a value is missing$"),
+        ("id = 'x'", '": Cannot cast string .x. to'),
         ("id = 1) or (id = 2", "parenthes"),
         ("id = 1; id = 2", "cannot evaluate"),
         ("id < 1,000", "cannot evaluate"),

@@ -16,7 +16,10 @@ from lakehouse_offload.maintenance.tiers import _tier
 from lakehouse_offload.model.source import FileTask
 from lakehouse_offload.placement.copies import CopyStore
 from tests.delta.builder import TableBuilder
+from tests.iceberg import builder as iceberg_builder
 from tests.lakes import numbered
+from tests.maintenance.test_restripe_iceberg import SCHEMA, register
+from tests.rows.helpers import raw_objects
 
 NOW = timedelta()
 
@@ -141,6 +144,38 @@ def test_erasure_of_rows_copies_and_files(lake, cluster):
     assert claimed == set(lake.files())
     assert lo.status(table).rows.pending_rows == 0
     lo.disable_rows(table)
+
+
+@pytest.mark.parametrize("sequence", [None, "id2"])
+def test_erasure_reaches_the_row_objects(lake, cluster, sequence):
+    lake.create(pa.table({"email": ["kept", "private-key"], "id2": [1, 1], "text": ["a", "b"]}))
+    table = lake.offloaded(**cluster.properties)
+    rows = lo.enable_rows(table, "email", sequence=sequence, objects=2)
+    change = {"email": ["private-key"], "text": ["private-text"]}
+    rows.apply(pa.table({**change, "id2": [2], "op": ["u"]}), op="op")
+    assert b"private" in b"".join(raw_objects(table))
+    rows.apply(pa.table({**change, "id2": [3], "op": ["d"]}), op="op")
+    lo.maintain(table, NOW)
+    assert b"private" not in b"".join(raw_objects(table))
+    assert [pq.read_table(path)["email"].to_pylist() for path in lake.stored_files()] == [["kept"]]
+    lo.disable_rows(table)
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_erasure_of_equality_and_position_deletes(iceberg, tmp_path, everywhere):
+    builder = iceberg_builder.TableBuilder(tmp_path, SCHEMA)
+    builder.partition_by(("part", "identity"))
+    builder.append(numbered(0, 60).to_pylist())
+    builder.append(numbered(60, 120).to_pylist())
+    builder.delete_keys(["id"], [{"id": 7, "part": "p1"}], everywhere)
+    builder.delete_positions(lambda row: row["id"] in (8, 62))
+    table = register(iceberg, builder)
+    lo.maintain(table, NOW)
+    stored = [n for path in tmp_path.rglob("*.parquet") for n in pq.read_table(path)["id"]]
+    assert sorted(n.as_py() for n in stored) == [n for n in range(120) if n not in (7, 8, 62)]
+    version = iceberg.version()
+    lo.maintain(table, NOW)
+    assert iceberg.version() == version
 
 
 def test_erasure_reaches_the_change_feed(delta):
