@@ -149,6 +149,7 @@ def _tidy(
     """Rewrite files and manifests. Return a writer that shows the new files."""
     if reason := writer.refusal():
         report.files_refused = {reason: len(selected_tasks(writer))}
+        _require_erased(writer, compaction, report)
         return writer
     done = compaction.run(writer)
     report.files_rewritten += done.files_rewritten
@@ -157,14 +158,18 @@ def _tidy(
     report.files_postponed, report.files_refused = done.files_postponed, done.files_refused
     if done.commits:
         writer = operations.writer()
-    if compaction.erases and done.files_refused:
-        # Erasure must not seem to have worked.
-        refused = (t for t in selected_tasks(writer) if t.load_deletes)
-        if task := next(refused, None):
-            reasons = "; ".join(done.files_refused)
-            raise UnsupportedError(f"cannot erase the deleted rows of {task.location}: {reasons}")
+    _require_erased(writer, compaction, report)
     report.manifests_merged = writer.merge_manifests()
     return writer
+
+
+def _require_erased(writer: TableWriter, compaction: Compaction, report: MaintainReport) -> None:
+    """Erasure must not seem to have worked where files could not be rewritten."""
+    if compaction.erases and report.files_refused:
+        refused = (task for task in selected_tasks(writer) if task.load_deletes)
+        if task := next(refused, None):
+            reasons = "; ".join(report.files_refused)
+            raise UnsupportedError(f"cannot erase the deleted rows of {task.location}: {reasons}")
 
 
 def _refresh_copies(writer: TableWriter, report: MaintainReport) -> bool:

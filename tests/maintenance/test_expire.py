@@ -1,5 +1,6 @@
 """`expire` deletes what only old snapshots use, and nothing else."""
 
+import json
 import os
 import time
 from datetime import timedelta
@@ -301,6 +302,29 @@ def test_the_delta_log_is_cleaned_by_its_own_setting(delta):
     expire(table)
     assert [path.exists() for path in commits] == [False, False, True]
     assert delta.ids() == list(range(9))
+
+
+def with_feature(delta, feature):
+    with_history(delta)
+    protocol = {"minReaderVersion": 1, "minWriterVersion": 7}
+    action = {"protocol": {**protocol, "writerFeatures": ["domainMetadata", feature]}}
+    Path(f"{delta.location}/_delta_log/{3:020}.json").write_text(json.dumps(action))
+    return delta.open()
+
+
+@pytest.mark.parametrize("feature", ["rowTracking", "clustering", "identityColumns"])
+def test_a_delta_table_that_cannot_be_rewritten(delta, feature):
+    table = with_feature(delta, feature)
+    for path in delta.all_files():
+        os.utime(path, (1, 1))
+    assert len(expire(table).files) == 2
+    assert not list(Path(delta.location).glob("_delta_log/*checkpoint*"))
+    assert delta.ids() == list(range(9))
+
+
+def test_a_delta_table_with_iceberg_readers(delta):
+    with pytest.raises(lo.UnsupportedError, match="icebergCompatV2"):
+        expire(with_feature(delta, "icebergCompatV2"))
 
 
 def test_a_restored_delta_file_stays(delta):

@@ -126,6 +126,17 @@ def test_deletes_are_applied_once_they_pile_up(delta):
     assert delta.offloaded_rows().num_rows == 80
 
 
+def test_erasure_fails_where_deletes_cannot_be_applied(delta):
+    features = ["columnMapping", "deletionVectors"]
+    builder = TableBuilder(Path(delta.location), numbered(0, 1).schema, features=features)
+    builder.append(numbered(0, 9))
+    builder.delete(0, [1])
+    versions = {"minReaderVersion": 3, "minWriterVersion": 7, "readerFeatures": features}
+    builder.commit({"protocol": {**versions, "writerFeatures": [*features, "identityColumns"]}})
+    with pytest.raises(lo.UnsupportedError, match=r"cannot erase.*identityColumns"):
+        lo.maintain(delta.open(), NOW)
+
+
 def test_erasure_of_rows_copies_and_files(lake, cluster):
     lake.create(numbered(0, 200))
     table = lake.offloaded(**cluster.properties)

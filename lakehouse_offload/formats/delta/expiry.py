@@ -15,6 +15,7 @@ from lakehouse_offload.formats.delta import host
 from lakehouse_offload.formats.delta.deletion_vectors import vector_location
 from lakehouse_offload.formats.delta.history import Action, commit_actions, file_actions, live_adds
 from lakehouse_offload.formats.delta.source import DeltaSource, reading_log
+from lakehouse_offload.formats.delta.store import store_refusal
 from lakehouse_offload.formats.delta.writer import DeltaWriter, reloaded
 from lakehouse_offload.formats.expiry import (
     ExpiredFile,
@@ -52,8 +53,10 @@ class DeltaExpiry(Expiry):
         writer = DeltaWriter(self._table, settings)
         self._source, self._output = writer.source, writer.store
         self._store, root = writer.source.store, writer.source.root
-        if reason := writer.refusal():
+        options = host.storage_options_of(self._table)
+        if reason := store_refusal(root, options) or writer.metadata.expiry_refusal():
             raise UnsupportedError(f"cannot expire versions of {root}: {reason}")
+        self._writes_checkpoints = not writer.refusal()
         configuration, now_ms = writer.metadata.configuration, limits.now_ms
         usual_ms = _duration_ms(configuration, "delta.deletedFileRetentionDuration", 7 * _DAY_MS)
         age_ms = usual_ms if limits.age_ms is None else limits.age_ms
@@ -109,7 +112,7 @@ class DeltaExpiry(Expiry):
         if self._cleans:
             with reading_log(self._source.name):
                 oldest = self._loaded(self._oldest)
-                if max(self._checkpoints, default=-1) < self._oldest:
+                if self._writes_checkpoints and max(self._checkpoints, default=-1) < self._oldest:
                     oldest.create_checkpoint()
                 oldest.cleanup_metadata()
 

@@ -26,6 +26,15 @@ _REWRITABLE_FEATURES = {
     "variantType",
     "variantType-preview",
 }
+# A rewrite would have to keep these up, but they do not change which files a version needs.
+_EXPIRABLE_FEATURES = _REWRITABLE_FEATURES | {
+    "allowColumnDefaults",
+    "clustering",
+    "identityColumns",
+    "rowTracking",
+    "typeWidening",
+    "typeWidening-preview",
+}
 _COLUMN_RULES = {"delta.invariants", "delta.generationExpression"}
 
 
@@ -92,6 +101,13 @@ class TableMetadata:
         if any(node.get(key) == "variant" for node in self._schema_nodes() for key in keys):
             return "it has a variant column"
         return None
+
+    def expiry_refusal(self) -> str | None:
+        """Say why the table may need files that its log does not show, if that is so."""
+        if unknown := sorted(set(self.protocol.get("writerFeatures", ())) - _EXPIRABLE_FEATURES):
+            return f"its Delta writer feature {', '.join(unknown)} may need older files"
+        version = self.protocol["minWriterVersion"]
+        return f"it needs Delta writer version {version}" if version > 7 else None
 
     def rule(self, *, adds: bool, removes: bool, copies: bool) -> str | None:
         """Name a rule of the table that a change of rows made here would bypass.
