@@ -159,6 +159,8 @@ def test_osds_that_die_or_freeze(start_cluster, tmp_path):
 
     hasty = lo.open_rows(lake.offloaded(**{"offload.timeout": "1"}))
     hasty.upsert([{"id": number, "text": "before"} for number in range(100)])
+    # A handle's first update reads the objects before it writes, and would fail at that.
+    hasty.update({"id": 2}, {"text": "before"})
     frozen = [cluster.pid(f"osd.{number}") for number in range(3)]
     for pid in frozen:
         os.kill(pid, signal.SIGSTOP)

@@ -52,6 +52,8 @@ impl Batches {
         if let (Some(rows), Some(returned_at)) = (&mut self.paced_rows, self.returned_at) {
             match returned_at.elapsed() {
                 taken if taken < QUICK => *rows = (*rows * PACE_FACTOR).min(self.batch_rows),
+                // A filter of thousands of tests is never quick, however few the rows.
+                taken if taken < SLOW / 2 => *rows = (*rows * 2).min(self.batch_rows),
                 taken if taken > SLOW => *rows = rows.div_ceil(PACE_FACTOR),
                 _ => {}
             }
