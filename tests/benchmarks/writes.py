@@ -119,7 +119,7 @@ def deletes(tables, row_count, runs):
     filters = {
         "1,000 neighbouring rows": (f"id >= {middle} and id < {middle + 1000}", "2x"),
         "one customer's scattered rows": ("customer = 12345", "2x"),
-        "0.1% of the rows, from every row group": ("amount < 1.0", ""),
+        "0.1% of the rows, from every row group": ("amount < 1.0", "2x"),
     }
     for name, opened in (("Iceberg", tables.iceberg), ("Delta", tables.delta)):
         for title, (text, target) in filters.items():
