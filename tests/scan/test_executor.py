@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 import time
 import warnings
 from dataclasses import replace
@@ -229,6 +230,32 @@ def test_files_close_without_the_cycle_collector(tmp_path, rows, mode, ending):
         wait_for(lambda: not open_files())
     finally:
         gc.enable()
+
+
+def test_a_file_that_opens_after_its_scan_failed_is_closed(tmp_path, rows, monkeypatch):
+    for name in ("a", "b", "c"):
+        pq.write_table(rows[:10], tmp_path / f"{name}.parquet")
+    source = ParquetSource(tmp_path, {"offload.mode": "never"})
+    is_opening, has_failed = threading.Event(), threading.Event()
+    late, open_file = [], source.open
+
+    def open_out_of_turn(location):
+        if location.endswith("b.parquet"):
+            assert is_opening.wait(10)
+            raise lo.UnreadableError("b is damaged")
+        if location.endswith("c.parquet"):
+            is_opening.set()
+            assert has_failed.wait(10)
+            late.append(open_file(location))
+            return late[0]
+        return open_file(location)
+
+    monkeypatch.setattr(source, "open", open_out_of_turn)
+    with pytest.raises(lo.UnreadableError, match="b is damaged"):
+        Scan(source, source.columns).to_table()
+    has_failed.set()
+    wait_for(lambda: late)
+    wait_for(lambda: all(str(tmp_path) not in one.path for one in psutil.Process().open_files()))
 
 
 @pytest.mark.parametrize(("given", "osds", "window"), [(None, 3, 8), (None, 100, 200), (2, 100, 2)])

@@ -151,15 +151,19 @@ class Run:
             held = MemoryFile(scan.location, scan.content)
             return OpenFile(scan, held, self._bindings, self._settings)
         stored = self._open_file(scan.location)
-        self._open_files[stored], settings = None, self._settings
+        self._open_files[stored] = None
+        settings, runner = self._settings, self._runner
         self._recorder.add(files_scanned=1)
-        if not settings.servers or settings.mode == "never":
-            return self._open_here(scan, stored, None)
-        served = ServedFile(scan, stored, settings, self._runner, self._recorder, self._predicts)
-        self._open_files[stored] = served
-        if self._runner.osds.stopped.is_set():
-            self._close(stored)
-        return served if served.is_taken else self._open_here(scan, stored, served.refusal)
+        try:
+            if not settings.servers or settings.mode == "never":
+                return self._open_here(scan, stored, None)
+            served = ServedFile(scan, stored, settings, runner, self._recorder, self._predicts)
+            self._open_files[stored] = served
+            return served if served.is_taken else self._open_here(scan, stored, served.refusal)
+        finally:
+            # The run may have closed its files while this one was opening.
+            if runner.osds.stopped.is_set():
+                self._close(stored)
 
     def _open_here(
         self, scan: FileScan, stored: StoredFile, refusal: NotOffloadableError | None
