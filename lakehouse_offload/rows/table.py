@@ -103,7 +103,15 @@ class Rows:
         given = as_keys(key)
         if hasattr(changes, "__arrow_c_stream__"):
             changes = as_rows(changes)  # A stream can be read only once.
-        self._attempt(lambda version: self._patch(version, version.patches(given, changes)))
+        turns_done = 0
+
+        def patch(version: TableVersion) -> None:
+            nonlocal turns_done  # A second attempt must not put an earlier turn over a later one.
+            for turn in version.patches(given, changes)[turns_done:]:
+                self._patch(version, turn)
+                turns_done += 1
+
+        self._attempt(patch)
 
     def upsert(self, rows: Any) -> None:
         """Insert whole rows, or replace those with the same keys. Of equal keys the last wins, or

@@ -1,6 +1,6 @@
 """One version of a table, ready for calls by key: it encodes them, and finds committed rows."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -78,8 +78,11 @@ class TableVersion:
             changes += [RowChange(key, None, sequence) for key, sequence in pairs]
         return _sized(changes)
 
-    def patches(self, keys: GivenRows, changes: Any) -> list[RowChange]:
-        """Return one change for each distinct key. With no `changes`, the keys bring theirs."""
+    def patches(self, keys: GivenRows, changes: Any) -> list[list[RowChange]]:
+        """Return turns to store in order, each with at most one change for a key.
+
+        With no `changes`, the keys bring theirs.
+        """
         names = [column.name for column in self.key]
         if changes is None and isinstance(keys, pa.Table):
             keys, changes = keys.select([n for n in keys.column_names if n in names]), keys
@@ -95,14 +98,7 @@ class TableVersion:
         rows = [changes] * len(encoded) if isinstance(changes, Mapping) else as_rows(changes)
         if len(rows) != len(encoded):
             raise InvalidInputError(f"there are {len(encoded)} keys, and changes for {len(rows)}")
-        patches: list[RowChange] = []
-        for own, batch in self._changed_values(encoded, rows):
-            self._require_same_keys(own, batch)
-            has_sequence = self.sequence and self.sequence.name in batch.schema.names
-            sequences = self._sequences(batch) if has_sequence else [None] * len(own)
-            values = self._row_layout.encode_rows(batch)
-            patches += map(RowChange, own, values, sequences, [True] * len(own))
-        return winners(_sized(patches))
+        return [self._patches(*turn) for turn in self._turns(encoded, rows)]
 
     def current_rows(
         self, keys: Sequence[bytes], records: Mapping[bytes, Record]
@@ -172,6 +168,28 @@ class TableVersion:
                 f"the sequence column {self.sequence.name!r} is missing or holds nulls"
             )
         return to_values(values)
+
+    def _turns(self, keys: list[bytes], rows: GivenRows) -> list[tuple[list[bytes], GivenRows]]:
+        """Keep a key's dicts apart where each may win or lose by its own sequence."""
+        column = self.sequence
+        if not column or isinstance(rows, pa.Table) or all(column.name not in row for row in rows):
+            return [(keys, rows)]
+        turns: dict[int, dict[bytes, Mapping[str, Any]]] = defaultdict(dict)
+        seen: Counter[bytes] = Counter()
+        for key, row in zip(keys, rows, strict=True):
+            turns[seen[key]][key] = row
+            seen[key] += 1
+        return [(list(turn), list(turn.values())) for turn in turns.values()]
+
+    def _patches(self, keys: Sequence[bytes], rows: GivenRows) -> list[RowChange]:
+        patches: list[RowChange] = []
+        for own, batch in self._changed_values(keys, rows):
+            self._require_same_keys(own, batch)
+            has_sequence = self.sequence and self.sequence.name in batch.schema.names
+            sequences = self._sequences(batch) if has_sequence else [None] * len(own)
+            values = self._row_layout.encode_rows(batch)
+            patches += map(RowChange, own, values, sequences, [True] * len(own))
+        return winners(_sized(patches))
 
     def _changed_values(
         self, keys: Sequence[bytes], rows: GivenRows

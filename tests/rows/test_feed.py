@@ -69,6 +69,30 @@ def test_the_highest_sequence_wins_in_every_call(lake, mirror):
     assert sorted(current(lake)) == ["a", "b"]
 
 
+@pytest.mark.parametrize(
+    ("changes", "n", "lsn"),
+    [
+        ([{"n": 1, "lsn": 15}, {"n": 2, "lsn": 13}], 1, 15),
+        ([{"n": 1, "lsn": 15}, {"n": 2, "lsn": 15}], 2, 15),
+        ([{"n": 1, "lsn": 9}, {"lsn": 15}], 0, 15),
+        ([{"n": 1, "lsn": 9}, {"n": 2}], 2, 10),
+        ([{"n": 1, "lsn": 13}, {"lsn": 15}, {"n": 2, "lsn": 14}], 1, 15),
+    ],
+)
+def test_each_update_of_a_repeated_key_is_judged_by_its_own_sequence(mirror, changes, n, lsn):
+    mirror.update([{"id": "b", "n": 7}, *({"id": "a", **change} for change in changes)])
+    assert mirror.get([{"id": "a"}, {"id": "b"}]) == [
+        {"id": "a", "n": n, "lsn": lsn},
+        {"id": "b", "n": 7, "lsn": None},
+    ]
+
+
+def test_a_bad_update_of_a_repeated_key_changes_nothing(mirror):
+    with pytest.raises(lo.InvalidInputError):
+        mirror.update([{"id": "a", "n": 1, "lsn": 11}, {"id": "a", "n": "many", "lsn": 12}])
+    assert mirror.get({"id": "a"}) == {"id": "a", "n": 0, "lsn": 10}
+
+
 def test_a_flush_by_another_handle_lets_no_older_event_in(lake, mirror, monkeypatch):
     monkeypatch.setattr("lakehouse_offload.rows.table._FRESH_SECONDS", 1000)
     other = lo.open_rows(lake.offloaded())
