@@ -154,7 +154,8 @@ def _tidy(
     done = compaction.run(writer)
     report.files_rewritten += done.files_rewritten
     report.bytes_rewritten += done.bytes_rewritten
-    report.files_written, report.bytes_written = done.files_written, done.bytes_written
+    report.files_written += done.files_written
+    report.bytes_written += done.bytes_written
     report.files_postponed, report.files_refused = done.files_postponed, done.files_refused
     if done.commits:
         writer = operations.writer()

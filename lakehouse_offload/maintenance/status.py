@@ -88,7 +88,7 @@ class TableStatus:
 
 
 def status(table: Any, older_than: timedelta | None = None) -> TableStatus:
-    """Examine every file of an Iceberg or Delta table. Only footers are read.
+    """Examine every file of an Iceberg or Delta table. It reads footers and deletes, but no rows.
 
     `older_than` is that of the `expire` whose gain is wanted.
     """
